@@ -1,0 +1,92 @@
+"""Every routine job. `nox` alone lints, checks types and runs all tests."""
+
+import os
+import tomllib
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2"
+nox.options.default_venv_backend = "uv|venv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "tests"]
+
+PROJECTS = {
+    path.parent.name: tomllib.loads(path.read_text(encoding="utf-8"))
+    for path in sorted(Path("packages").glob("*/pyproject.toml"))
+}
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def install(session, *requirements):
+    """Install at the tested versions, and never keep an earlier build of our own packages."""
+    env, options = {}, ["-c", "constraints.txt"]
+    if session.venv_backend == "uv":
+        # uv does not read pip's settings, and this is where a CPU build of torch is offered.
+        if links := os.environ.get("PIP_FIND_LINKS"):
+            env["UV_FIND_LINKS"] = ",".join(links.split())
+        options += ["--compile-bytecode"]
+        options += [f"--reinstall-package={p['project']['name']}" for p in PROJECTS.values()]
+    session.install("--quiet", *options, *requirements, env=env)
+
+
+def with_extras(package):
+    extras = ",".join(PROJECTS[package]["project"].get("optional-dependencies", {}))
+    return f"./packages/{package}[{extras}]" if extras else f"./packages/{package}"
+
+
+def group(package, name):
+    return PROJECTS[package].get("dependency-groups", {}).get(name, [])
+
+
+@nox.session
+def demo(session):
+    """Fetch a small model, export it to MNN at 4 bits, and evaluate it."""
+    install(session, "./packages/mnn-eval[export]")
+    model = Path("build/demo/int4")
+    if not model.exists():
+        session.run("mnn-export", DEMO_MODEL, "-o", model, "--bits", "4")
+    session.run("mnn-eval", "-m", model, "-d", "edgewise_quick", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("package", list(PROJECTS), ids=list(PROJECTS))
+def tests(session, package):
+    """Test one package, installed alone."""
+    install(session, with_extras(package), "pytest", "hypothesis", *group(package, "test"))
+    session.run("pytest", f"tests/{package}", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    install(session, "ruff")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    install(session, "mypy", *map(with_extras, PROJECTS))
+    session.run("mypy", *(f"packages/{package}/src" for package in PROJECTS))
+
+
+@nox.session
+def build(session):
+    """Build wheels that pin each other exactly, into dist/ or the folder given."""
+    install(session, "hatchling")
+    target = Path(session.posargs[0] if session.posargs else "dist").absolute()
+    pins = {
+        f"EDGEWISE_{package.upper().replace('-', '_')}_PIN": f"=={project['project']['version']}"
+        for package, project in PROJECTS.items()
+    }
+    for package in PROJECTS:
+        with session.chdir(f"packages/{package}"):
+            session.run("hatchling", "build", "-t", "wheel", "-d", target, env=pins)
+
+
+@nox.session
+@nox.parametrize("package", BENCHED := [p for p in PROJECTS if group(p, "bench")], ids=BENCHED)
+def bench(session, package):
+    """Time one package against its rivals. Nothing else should be running."""
+    install(session, with_extras(package), "psutil", *group(package, "bench"))
+    session.run("python", f"benchmarks/bench_{package.replace('-', '_')}.py", *session.posargs)

@@ -1,0 +1,82 @@
+"""The one seam between Edgewise and a runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise_core.errors import ModelError
+
+Logits = NDArray[np.float32]
+
+# Runtimes copy their output two or three times, so the peak is a small multiple of this.
+LOGITS_BYTES = 48 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What an engine can do. Plans depend on these and on nothing else about it."""
+
+    vocab_size: int
+    context_length: int | None = None
+    """None when the model's files do not say."""
+    max_call: int | None = None
+    """The most tokens in one call; None when only the context limits it."""
+    all_rows: bool = True
+    """False when a call gives logits for its last token only."""
+    cached: bool = True
+    """False when nothing is kept between calls, so that every call starts at position 0."""
+    rewind: bool = False
+    """True once it is proven that a call may start at any position that was run before."""
+    max_tree: int = 0
+    """The most tokens in a `forward_tree` call; 0 for an engine without one."""
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows of logits to ask for in one call."""
+        return max(1, LOGITS_BYTES // (4 * self.vocab_size)) if self.all_rows else 1
+
+
+class Engine(Protocol):
+    """A loaded model that runs one sequence."""
+
+    @property
+    def facts(self) -> Facts: ...
+
+    def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
+        """Run `tokens` at positions `start`, `start + 1`, ... after the `start` tokens held.
+
+        Returns [rows, vocab] logits for the last `rows` tokens; `rows` may be 0. They are valid
+        until the next call. `start` is 0, which forgets everything, or the number of tokens held,
+        or, with `facts.rewind`, anything between.
+        """
+        ...
+
+
+class TreeEngine(Engine, Protocol):
+    def forward_tree(
+        self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]
+    ) -> Logits:
+        """Run a forest in which each token sees its ancestors only, leaving the cache alone.
+
+        `parents[i]` is less than `i`, and -1 for a root. Returns [len(rows), vocab] logits for the
+        tokens at the ascending indices `rows`, valid until the next call.
+        """
+        ...
+
+
+def check_tokens(facts: Facts, tokens: Sequence[int], start: int = 0) -> None:
+    """Refuse what runtimes answer with garbage or a crash."""
+    low, high = min(tokens), max(tokens)
+    if low < 0 or high >= facts.vocab_size:
+        raise ModelError(
+            f"Token id {low if low < 0 else high} is outside the model's vocabulary of "
+            f"{facts.vocab_size}. Use the tokenizer that the model was exported with."
+        )
+    if facts.context_length is not None and start + len(tokens) > facts.context_length:
+        raise ModelError(
+            f"{start + len(tokens)} tokens do not fit the model's context of "
+            f"{facts.context_length}. Shorten the input, or export with a longer context."
+        )

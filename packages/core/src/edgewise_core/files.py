@@ -1,0 +1,51 @@
+"""Files that appear whole or not at all, and the identity of their content."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from edgewise_core.errors import EdgewiseError
+
+
+def cache_folder(name: str) -> Path:
+    """The folder of one of our caches. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgewise" / name
+
+
+@contextlib.contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Give a path to write a file or folder at, which becomes `target` if the block succeeds."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".edgewise-partial-", dir=target.parent))
+    try:
+        yield scratch / target.name
+        (scratch / target.name).replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def content_hash(paths: Iterable[Path]) -> str:
+    """SHA-256 over the files' contents, in the order given; names and places do not count."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise EdgewiseError(f"{path} is not valid JSON: {error}. Mend or restore it.") from error
+    if not isinstance(value, dict):
+        raise EdgewiseError(f"{path} must hold a JSON object, in braces.")
+    return value

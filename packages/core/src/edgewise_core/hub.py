@@ -1,0 +1,34 @@
+"""Finding a Hugging Face model's files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from edgewise_core.errors import EdgewiseError
+
+# No pickles and no code.
+TEXT_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
+MODEL_FILES = (*TEXT_FILES, "*.safetensors")
+
+
+def no_telemetry() -> None:
+    """Call before importing a Hugging Face library: they read these once."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+
+
+def model_folder(name: str | os.PathLike[str], files: Sequence[str] = MODEL_FILES) -> Path:
+    """The folder `name`, or else the download of the top-level `files` of that Hub id."""
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    no_telemetry()
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(name), allow_patterns=list(files), ignore_patterns="*/*"))
+    except Exception as error:  # the Hub client's errors share no base across its versions
+        reason = str(error).strip().partition("\n")[0]
+        raise EdgewiseError(
+            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub "
+            f"({reason}). Check the name, or download the model and give its folder."
+        ) from error

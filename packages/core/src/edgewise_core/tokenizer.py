@@ -1,0 +1,65 @@
+"""What Edgewise asks of a tokenizer."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from edgewise_core.chat import ChatTemplate
+
+
+class Tokenizer(Protocol):
+    @property
+    def vocab_size(self) -> int:
+        """One more than the largest id, special tokens included."""
+        ...
+
+    @property
+    def bos_id(self) -> int | None:
+        """The BOS token, whether or not `encode` adds it."""
+        ...
+
+    @property
+    def eos_id(self) -> int | None: ...
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """Every id that ends generation."""
+        ...
+
+    @property
+    def chat(self) -> ChatTemplate | None: ...
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """With `special`, add what the model expects around a text, such as BOS."""
+        ...
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """With `special`, spell special tokens out. Broken UTF-8 becomes U+FFFD."""
+        ...
+
+
+class TextStream:
+    """Decodes token by token, in time that does not grow with the text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # A token's spelling can depend on the one before it (a leading space is dropped at the
+        # start of a text), so the tokens of the last piece stay in the window.
+        self._window: list[int] = []
+        self._read = 0
+        self._read_text = ""
+
+    def push(self, token: int) -> str:
+        """The text that `token` completes: empty in the middle of a character."""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        if len(text) <= len(self._read_text) or text.endswith("\ufffd"):
+            return ""
+        piece = text[len(self._read_text) :]
+        del self._window[: self._read]
+        self._read = len(self._window)
+        self._read_text = self._tokenizer.decode(self._window)
+        return piece
+
+    def flush(self) -> str:
+        """What is left when no more tokens come."""
+        return self._tokenizer.decode(self._window)[len(self._read_text) :]
