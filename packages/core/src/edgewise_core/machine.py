@@ -1,0 +1,62 @@
+"""What this machine has, and how many workers it can hold."""
+
+import contextlib
+import math
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+
+def cores() -> int:
+    count: int = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = min(count, len(os.sched_getaffinity(0)))
+    if quota := _container_limit("cpu.max"):
+        count = min(count, math.ceil(quota[0] / quota[1]))
+    return count
+
+
+def free_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    return min([available, *_container_limit("memory.max")])
+
+
+def split(memory: int, workers: int | None, threads: int | None) -> tuple[int, int]:
+    """Fill in (workers, threads): single-thread workers are fastest, as far as memory allows."""
+    if workers is None:
+        workers = max(1, min(cores() // (threads or 1), int(0.8 * free_memory()) // max(memory, 1)))
+    return workers, threads or max(1, cores() // workers)
+
+
+def instruction_set() -> str:
+    """The processor features that choose a runtime's kernels, and so its rounding."""
+    extensions = np.show_config("dicts")["SIMD Extensions"]
+    features = [*extensions.get("baseline", ()), *extensions.get("found", ())]
+    with contextlib.suppress(OSError):
+        # NumPy reports only what it uses itself, which leaves out integer dot products.
+        prefixes = ("avx_vnni", "avx512_vnni", "amx_", "asimddp", "i8mm", "sme2")
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+        features += sorted(flag for flag in flags if flag.startswith(prefixes))
+    return " ".join([platform.machine(), *features])
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held."""
+    if sys.platform == "linux":
+        # ru_maxrss would start from the parent's size.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _container_limit(name: str) -> list[int]:
+    """The numbers in a cgroup file; none outside a container, or where it says "max"."""
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):
+        return []

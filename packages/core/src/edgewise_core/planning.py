@@ -1,0 +1,140 @@
+"""Cutting scoring requests into units of work, so that shared prefixes run once.
+
+A plan depends only on the requests and the engine's facts. Each unit makes the same calls
+whichever worker runs it, and whatever that worker ran before.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise_core.engine import Facts
+
+Ids = NDArray[np.int32]
+Stem = tuple[tuple[int, ...], ...]
+"""A prefix that neighbouring units share, as the calls that run it."""
+
+# Big enough to fill the runtime's matrix kernels, and small enough that a tree's quadratic
+# attention stays cheap.
+UNIT_TOKENS = 192
+# A shorter prefix is cheaper to run again than to give a call of its own.
+MIN_STEM = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Asks for the log-probabilities of the last `scored` of `tokens`, each given all before it."""
+
+    tokens: Ids
+    scored: int
+
+    @property
+    def first_row(self) -> int:
+        return len(self.tokens) - 1 - self.scored
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """A forest of tokens in depth-first order, whose roots follow the stem."""
+
+    stem: Stem
+    tokens: Ids
+    parents: Ids
+    nodes: Ids
+    """For each scored token of each request in turn, the node whose logits predict it."""
+    targets: Ids
+    as_tree: bool
+
+
+def plan(
+    requests: Sequence[Request], facts: Facts, *, share: bool = True
+) -> Iterator[tuple[Unit, list[int]]]:
+    """Yield each unit with the indices of its requests."""
+    if not share:
+        groups: Iterator[tuple[Stem, list[int]]] = (((), [i]) for i in range(len(requests)))
+    else:
+        groups = group(requests, facts)
+    for stem, members in groups:
+        yield _unit(stem, [requests[index] for index in members], facts), members
+
+
+def group(requests: Sequence[Request], facts: Facts) -> Iterator[tuple[Stem, list[int]]]:
+    """Split the requests' prefix tree into small subtrees, each with the stem above it."""
+    order = sorted(range(len(requests)), key=lambda index: requests[index].tokens[:-1].tobytes())
+    inputs = [requests[index].tokens[:-1] for index in order]
+    first_rows = [requests[index].first_row for index in order]
+    # In sorted order, all that an input shares with earlier ones it shares with the one before.
+    shared = [0, *(_common_length(a, b) for a, b in pairwise(inputs))]
+    totals = [0]
+    for tokens, length in zip(inputs, shared, strict=False):
+        totals.append(totals[-1] + len(tokens) - length)
+
+    def size(low: int, high: int, depth: int) -> int:
+        """The tokens below `depth` in the tree of inputs[low:high]."""
+        return len(inputs[low]) - depth + totals[high] - totals[low + 1]
+
+    pending: list[tuple[int, int, Stem]] = [(0, len(order), ())] if order else []
+    while pending:
+        low, high, stem = pending.pop()
+        common = min(shared[low + 1 : high], default=len(inputs[low]))
+        if size(low, high, common) <= UNIT_TOKENS:
+            yield stem, order[low:high]
+            continue
+        depth = sum(map(len, stem))
+        # Scored rows stay out of the stem, so that it can be skipped when it is already held.
+        end = min(common, *first_rows[low:high])
+        if facts.rewind and end - depth >= MIN_STEM:
+            stem, depth = (*stem, tuple(inputs[low][depth:end].tolist())), end
+        cuts = [low, *(i for i in range(low + 1, high) if shared[i] == common), high]
+        spans = [(low, cuts[1])]
+        for start, stop in pairwise(cuts[1:]):
+            if size(spans[-1][0], stop, max(depth, common)) <= UNIT_TOKENS:
+                spans[-1] = (spans[-1][0], stop)
+            else:
+                spans.append((start, stop))
+        pending += [(start, stop, stem) for start, stop in reversed(spans)]
+
+
+def _common_length(a: Ids, b: Ids) -> int:
+    length = min(len(a), len(b))
+    differ = a[:length] != b[:length]
+    first = int(differ.argmax()) if length else 0
+    return first if length and differ[first] else length
+
+
+def _unit(stem: Stem, requests: Sequence[Request], facts: Facts) -> Unit:
+    depth = sum(map(len, stem))
+    tokens: list[int] = []
+    parents: list[int] = []
+    nodes: list[int] = []
+    path: list[int] = []  # the nodes of the previous request
+    previous = requests[0].tokens[:0]
+    chains = 0
+    for request in requests:
+        own = request.tokens[depth:-1]
+        del path[_common_length(previous, own) :]
+        if new := own[len(path) :].tolist():
+            indices = range(len(tokens), len(tokens) + len(new))
+            parents += [path[-1] if path else -1, *indices[:-1]]
+            path += indices
+            tokens += new
+            chains += 1
+        nodes += path[request.first_row - depth :]
+        previous = own
+    as_tree = (
+        not stem
+        and chains > 1
+        and len(tokens) <= facts.max_tree
+        and len(set(nodes)) <= facts.max_rows
+    )
+    return Unit(
+        stem,
+        np.array(tokens, np.int32),
+        np.array(parents, np.int32),
+        np.array(nodes, np.int32),
+        np.concatenate([request.tokens[-request.scored :] for request in requests]),
+        as_tree,
+    )

@@ -1,0 +1,125 @@
+"""A child process that runs our functions, because native runtimes crash and print."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from edgewise_core.errors import EdgewiseError
+
+T = TypeVar("T")
+_PR_SET_PDEATHSIG = 1
+
+
+class WorkerDiedError(EdgewiseError):
+    """The message says how, as a clause: "was killed by ..."."""
+
+
+class Worker(Protocol):
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Run a module-level function in the worker. Raises `WorkerDiedError` if it dies."""
+        ...
+
+    def close(self) -> None:
+        """End the worker at once. Another thread may be inside `call`."""
+        ...
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    """The environment that holds numerical libraries to this many threads."""
+    names = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"]
+    return dict.fromkeys(names, str(threads))
+
+
+def guarded(function: Callable[..., T], *args: Any) -> T | EdgewiseError:
+    """Return a failure instead of raising it, as an error that the parent can unpickle."""
+    try:
+        return function(*args)
+    except EdgewiseError as error:
+        return error
+    except Exception as error:
+        failure = EdgewiseError(f"{type(error).__name__}: {error}")
+        failure.add_note(traceback.format_exc())
+        return failure
+
+
+class Process:
+    """A local worker. On Linux it is killed when the thread that made it ends, however it ends.
+
+    multiprocessing would import the user's script again, and so break any without a main guard.
+    """
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({os.getpid()})"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={
+                **os.environ,
+                **(thread_limits(threads) if threads else {}),
+                "PYTHONPATH": os.pathsep.join(sys.path),
+            },
+        )
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        stdin, stdout = self._process.stdin, self._process.stdout
+        assert stdin is not None
+        assert stdout is not None
+        message = pickle.dumps((function, args))
+        try:
+            stdin.write(message)
+            stdin.flush()
+            result: T = pickle.load(stdout)
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+            raise WorkerDiedError(self._cause()) from None
+        if isinstance(result, EdgewiseError):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for file in (self._process.stdin, self._process.stdout, self._log):
+            with contextlib.suppress(OSError):
+                file.close()  # type: ignore[union-attr]
+
+    def _cause(self) -> str:
+        code = self._process.wait()
+        if code >= 0:
+            cause = f"exited with code {code}"
+        elif -code == signal.SIGKILL:
+            cause = "was killed by SIGKILL, which mostly means that memory ran out"
+        else:
+            cause = f"crashed with {signal.Signals(-code).name}"
+        with contextlib.suppress(ValueError):  # closed meanwhile
+            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
+            if lines := self._log.read().decode(errors="replace").strip().splitlines():
+                cause += f" (its last output: {lines[-1]!r})"
+        return cause
+
+
+def serve(parent: int) -> None:
+    """The worker's side."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # A thread that watched the parent would not run: the runtimes hold the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            return
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):
+        function, args = pickle.load(sys.stdin.buffer)
+        replies.write(pickle.dumps(guarded(function, *args)))
+        replies.flush()
+    # Native destructors crash when they run in the interpreter's order.
+    os._exit(0)

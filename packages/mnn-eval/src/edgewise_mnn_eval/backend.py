@@ -1,0 +1,43 @@
+"""An MNN model, as the evaluation sees it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from edgewise_core.backend import Model
+from edgewise_core.errors import UsageError
+from edgewise_mnn_eval.folder import ModelFolder
+
+
+class MnnBackend:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        exact: bool = False,
+        settings: Mapping[str, Any] | None = None,
+        share: bool = True,
+    ) -> None:
+        overrides = dict(settings or {})
+        if exact and overrides.setdefault("memory", "normal") != "normal":
+            raise UsageError("--exact means memory=normal. Leave out one of the two.")
+        self.path = Path(path).absolute()
+        self.folder = ModelFolder.open(path, overrides)
+        self.source: str | None = self.folder.record.get("source")
+        self._share = share
+
+    def files(self) -> list[Path]:
+        return self.folder.files()
+
+    def memory(self) -> int:
+        weights = self.folder.file("llm_weight").stat().st_size
+        bits = self.folder.record.get("bits") or (self.folder.tied or {}).get("quant_bit", 4)
+        expanded = self.folder.settings["memory"] != "low" or bits == 16
+        one_copy = weights * (32 / bits if expanded else 1.3)
+        return int(one_copy * (2 if self._share else 1)) + 400 * 2**20
+
+    def load(self, threads: int) -> Model:
+        from edgewise_mnn_eval.loading import load
+
+        return load(self.folder, threads, share=self._share)

@@ -1,0 +1,88 @@
+"""Loading a model in a worker, and proving which shortcuts it allows."""
+
+import ctypes
+import dataclasses
+import os
+import tempfile
+
+import MNN.nn
+import numpy as np
+
+from edgewise_core.backend import Model
+from edgewise_core.errors import EdgewiseError
+from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
+from edgewise_mnn_eval import tree
+from edgewise_mnn_eval.embeddings import Embeddings
+from edgewise_mnn_eval.engine import MnnEngine
+from edgewise_mnn_eval.folder import ModelFolder
+from edgewise_mnn_eval.graph import check_size, weight_bytes
+from edgewise_mnn_eval.settings import BACKENDS
+from edgewise_mnn_eval.tokenizer import MnnTokenizer, read_header
+
+MAX_TREE = 384
+
+
+def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
+    check_size(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
+    read_header(folder)
+    device = folder.settings["backend_type"]
+    if device != "cpu":
+        _check_backend(device)
+    engine = MnnEngine(folder, threads)
+    embeddings = Embeddings(folder, engine.facts.vocab_size)
+    tokenizer = MnnTokenizer(engine.llm, folder, engine.facts.vocab_size)
+    notices = []
+    if not share:
+        pass
+    elif not rewind_is_exact(engine):
+        notices.append(
+            "This model keeps state that cannot be rolled back, so each request runs on its own."
+        )
+    elif reason := tree.obstacle(folder) or _try_tree(engine, folder, embeddings, threads):
+        engine.graph = None
+        engine.facts = dataclasses.replace(engine.facts, rewind=True)
+        notices.append(f"Sharing prefixes by KV rollback. Tree attention is off: {reason}.")
+    else:
+        engine.facts = dataclasses.replace(engine.facts, rewind=True, max_tree=MAX_TREE)
+    return Model(
+        engine=engine,
+        tokenizer=tokenizer,
+        runtime="MNN",
+        version=MNN.version(),
+        device=device,
+        settings=folder.settings,
+        notices=notices,
+    )
+
+
+def _try_tree(
+    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int
+) -> str | None:
+    """Give the engine its graph, and say what is wrong with it if anything is."""
+    tokens = probe_tokens(engine.facts, 6, seed=0)
+    try:
+        engine.graph = tree.Graph(folder, embeddings, threads)
+        direct = engine.graph.causal(tokens)
+    except (ValueError, RuntimeError, SystemError):
+        return "the graph cannot be run directly"
+    if not np.array_equal(direct, engine.forward(tokens, 0, len(tokens))):
+        return "the graph gives other logits when it is run directly"
+    return None if tree_is_exact(engine) else "branches leak into each other"
+
+
+def _check_backend(name: str) -> None:
+    """MNN falls back to the CPU, and its only sign of that is a line on standard output."""
+    flush = ctypes.CDLL(None).fflush
+    with tempfile.TemporaryFile() as output:
+        saved = os.dup(1)
+        os.dup2(output.fileno(), 1)
+        MNN.nn.create_runtime_manager(({"backend": BACKENDS[name]},))
+        flush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+        output.seek(0)
+        if b"Can't Find type" in output.read():
+            raise EdgewiseError(
+                f"MNN's {name} backend is not available here, and MNN would use the CPU instead. "
+                "Install a build of MNN that has it, or pass --set backend_type=cpu."
+            )
