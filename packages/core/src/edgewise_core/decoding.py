@@ -41,13 +41,17 @@ class Decoding:
         tokenizer: Tokenizer | None = None,
         sampler: Sampler = check_row,
     ) -> None:
-        if budget < 0:
-            raise UsageError(f"The budget of new tokens is {budget}; it must be 0 or more.")
+        if not hasattr(budget, "__index__") or budget < 0:
+            raise UsageError(
+                f"The budget of new tokens is {budget!r}; it must be a whole number, 0 or more."
+            )
+        if isinstance(stop_strings, str):
+            stop_strings = [stop_strings]  # not one stop for each letter
         if stop_strings and tokenizer is None:
             raise UsageError("Stop strings need a tokenizer.")
         self.budget = budget
         self.stop_ids = stop_ids
-        self.stop_strings = [stop for stop in stop_strings if stop]
+        self.stop_strings = [stop for stop in stop_strings if stop] if stop_strings else []
         self.sampler = sampler
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None if budget else "length"

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgewise_core.engine import Logits
 from edgewise_core.errors import UsageError
@@ -26,10 +28,14 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, valid, allowed in (
             ("temperature", 0 <= self.temperature < math.inf, "0 (greedy) or more"),
-            ("top_k", self.top_k >= 0, "0 (off) or more"),
+            ("top_k", isinstance(self.top_k, Integral) and self.top_k >= 0, "a count, or 0 (off)"),
             ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("seed", self.seed >= 0, "0 or more"),
+            (
+                "seed",
+                isinstance(self.seed, Integral) and self.seed >= 0,
+                "a whole number, 0 or more",
+            ),
         ):
             if not valid:
                 raise UsageError(f"{name} is {getattr(self, name)}; it must be {allowed}.")
@@ -41,20 +47,44 @@ class Sampling:
         random = np.random.default_rng([self.seed, stream])
 
         def sample(row: Logits) -> int:
-            best = check_row(row)
-            weights = np.exp((row.astype(np.float64) - row[best]) / self.temperature)
-            ids = np.arange(len(row))
-            if 0 < self.top_k < len(row):
-                ids = np.flatnonzero(row >= np.partition(row, -self.top_k)[-self.top_k])
-            if self.top_p < 1:
-                total = weights[ids].sum()
-                # Tokens this light hold less than 1 - top_p together, so they need no sorting.
-                ids = ids[weights[ids] >= (1 - self.top_p) * total / len(ids) / 2]
-                ids = ids[np.argsort(-weights[ids], kind="stable")]
-                ids = ids[: np.searchsorted(weights[ids].cumsum(), self.top_p * total) + 1]
-            if self.min_p > 0:
-                ids = ids[weights[ids] >= self.min_p]
-            bounds = weights[ids].cumsum()
+            ids, weights = self.candidates(row)
+            bounds = weights.cumsum()
             return int(ids[np.searchsorted(bounds, random.random() * bounds[-1], side="right")])
 
         return sample
+
+    def candidates(self, row: Logits) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The ascending ids that pass the filters, and their odds against the likeliest.
+
+        Id order, unlike rank order, lets rounding in the logits change a draw only at a boundary.
+        """
+        best = check_row(row)
+        if self.temperature == 0:
+            return np.array([best]), np.ones(1)
+        if 0 < self.top_k < len(row):
+            ids = np.flatnonzero(row >= np.partition(row, -self.top_k)[-self.top_k])
+            weights = row[ids].astype(np.float64)
+        else:
+            ids, weights = np.arange(len(row)), row.astype(np.float64)
+        weights -= row[best]
+        with np.errstate(over="ignore"):
+            weights /= self.temperature
+        np.exp(weights, out=weights)
+        if self.top_p < 1:
+            kept = _nucleus(weights, self.top_p)
+            ids, weights = ids[kept], weights[kept]
+        if self.min_p > 0:
+            kept = np.flatnonzero(weights >= self.min_p)
+            ids, weights = ids[kept], weights[kept]
+        return ids, weights
+
+
+def _nucleus(weights: NDArray[np.float64], share: float) -> NDArray[np.intp]:
+    """The ascending indices of the fewest weights that hold `share` of the total."""
+    total = weights.sum()
+    # Weights this light hold less than 1 - share together, so they need no sorting.
+    heavy = np.sort(weights[weights >= (1 - share) * total / len(weights) / 2])[::-1]
+    count = min(int(np.searchsorted(heavy.cumsum(), share * total)) + 1, len(heavy))
+    kept = np.flatnonzero(weights >= heavy[count - 1])
+    ties = np.flatnonzero(weights[kept] == heavy[count - 1])
+    return np.delete(kept, ties[len(ties) - (len(kept) - count) :])
