@@ -1,7 +1,20 @@
-"""Continuous batching on the host. `edgewise_batcher.hf` drives transformers models."""
+"""Continuous batching on the host. Importing any part of this package loads no torch."""
 
+from edgewise_batcher import hf
+from edgewise_batcher.fixed import batch_inference, batch_inference_causal
 from edgewise_batcher.request import Job, Request, Result
 from edgewise_batcher.scheduler import Step, run, stream
 from edgewise_core.sampling import Sampling
 
-__all__ = ["Job", "Request", "Result", "Sampling", "Step", "run", "stream"]
+__all__ = [
+    "Job",
+    "Request",
+    "Result",
+    "Sampling",
+    "Step",
+    "batch_inference",
+    "batch_inference_causal",
+    "hf",
+    "run",
+    "stream",
+]

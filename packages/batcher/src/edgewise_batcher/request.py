@@ -1,6 +1,5 @@
 """A request, its state while it runs, and its result."""
 
-import operator
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -18,7 +17,8 @@ class Request:
     """Usually token ids. The scheduler hands it to the step function unread."""
     max_new_tokens: int
     _: KW_ONLY
-    stop_ids: Collection[int] = ()
+    stop_ids: Collection[int] | None = None
+    """None means the model's own in `hf`, and none elsewhere."""
     stop_strings: Sequence[str] = ()
     sampler: Sampling | Sampler | None = None
     """None is greedy. A `Sampling` draws from its seed and the request's place in the input."""
@@ -47,7 +47,7 @@ class Job(Decoding):
         try:
             super().__init__(
                 request.max_new_tokens,
-                stop_ids=request.stop_ids,
+                stop_ids=() if request.stop_ids is None else request.stop_ids,
                 stop_strings=request.stop_strings,
                 tokenizer=tokenizer,
                 sampler=sampler or check_row,
@@ -65,9 +65,3 @@ class Job(Decoding):
     def result(self) -> Result:
         assert self.finish_reason is not None
         return Result(self.index, self.tokens, self.finish_reason, self.text)
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        raise UsageError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
-    return operator.index(value)

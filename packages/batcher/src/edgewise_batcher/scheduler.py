@@ -4,9 +4,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
-
-from edgewise_batcher.request import Job, Request, Result, whole_number
+from edgewise_batcher._inputs import as_array, token_ids, whole_number
+from edgewise_batcher.request import Job, Request, Result
 from edgewise_core.errors import UsageError
 from edgewise_core.tokenizer import Tokenizer
 
@@ -137,21 +136,3 @@ def _advance(jobs: list[Job], answer: Any, samples: bool) -> list[Job]:
     if samples and not all(job.greedy for job in jobs):
         raise UsageError("A request has a sampler, so the step must return logits, not token ids.")
     return [job for job, token in zip(jobs, answer, strict=True) if job.push(token)]
-
-
-def as_array(values: Any) -> Any:
-    """A NumPy view of a list, an array, or a tensor on any device."""
-    if hasattr(values, "detach"):
-        # NumPy has no bfloat16.
-        return (values.float() if values.is_floating_point() else values).numpy(force=True)
-    return np.asarray(values)
-
-
-def token_ids(answer: Any, count: int) -> Any:
-    """The array `answer` as [count] ids."""
-    if answer.shape not in ((count,), (count, 1)) or answer.dtype.kind not in "iu":
-        raise UsageError(
-            f"The model returned {answer.dtype} of shape {list(answer.shape)} for {count} "
-            "sequences. Return one whole-number token id for each."
-        )
-    return answer.reshape(count)
