@@ -67,6 +67,18 @@ class TreeEngine(Engine, Protocol):
         ...
 
 
+def tree_layout(parents: Sequence[int]) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    """A forest's additive [tokens, tokens] attention mask, and each token's position."""
+    mask = np.full((len(parents), len(parents)), np.finfo(np.float32).min, np.float32)
+    depths = np.zeros(len(parents), np.int32)
+    for node, parent in enumerate(parents):
+        if parent >= 0:
+            mask[node] = mask[parent]
+            depths[node] = depths[parent] + 1
+        mask[node, node] = 0
+    return mask, depths
+
+
 def check_tokens(facts: Facts, tokens: Sequence[int], start: int = 0) -> None:
     """Refuse what runtimes answer with garbage or a crash."""
     low, high = min(tokens), max(tokens)

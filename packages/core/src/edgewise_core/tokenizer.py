@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from edgewise_core.chat import ChatTemplate
+from edgewise_core.errors import ModelError
 
 
 class Tokenizer(Protocol):
@@ -35,6 +36,18 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         """With `special`, spell special tokens out. Broken UTF-8 becomes U+FFFD."""
         ...
+
+
+def check_size(tokenizer: Tokenizer, vocab_size: int, cure: str) -> None:
+    """A tokenizer with a smaller vocabulary gives no error at run time, only wrong scores."""
+    extra = range(vocab_size, tokenizer.vocab_size)
+    # Gemma 3's text models lack their tokenizer's image token. Padding adds up to a few percent.
+    too_large = len(extra) > 1 or any(tokenizer.decode([id_]) for id_ in extra)
+    if too_large or vocab_size - tokenizer.vocab_size > max(128, vocab_size // 20):
+        raise ModelError(
+            f"The tokenizer has {tokenizer.vocab_size:,} tokens and the model's vocabulary has "
+            f"{vocab_size:,}, so they do not belong together. {cure}"
+        )
 
 
 class TextStream:

@@ -61,7 +61,7 @@ class MnnEngine:
             self.llm.generate_init()
         self._output = None
         try:
-            # What `read` returns is borrowed from the variable, so that is kept until the next call.
+            # What `read` returns is borrowed from this, so it is kept until the next call.
             self._output = self.llm.forward([int(token) for token in tokens])
             logits: Logits = np.asarray(self._output.read())[0]
         except (SystemError, RuntimeError, AttributeError, IndexError) as error:

@@ -8,6 +8,7 @@ import tempfile
 import MNN.nn
 import numpy as np
 
+from edgewise_core import tokenizer as tokenizers
 from edgewise_core.backend import Model
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
@@ -31,6 +32,7 @@ def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
     engine = MnnEngine(folder, threads)
     embeddings = Embeddings(folder, engine.facts.vocab_size)
     tokenizer = MnnTokenizer(engine.llm, folder, engine.facts.vocab_size)
+    tokenizers.check_size(tokenizer, engine.facts.vocab_size, "Export the model again.")
     notices = []
     if not share:
         pass

@@ -12,12 +12,11 @@ import MNN.nn
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_core.engine import Logits
+from edgewise_core.engine import Logits, tree_layout
 from edgewise_mnn_eval.embeddings import Embeddings
 from edgewise_mnn_eval.folder import ModelFolder
 from edgewise_mnn_eval.settings import LEVELS
 
-_HIDDEN = np.finfo(np.float32).min
 _DYNAMIC_OPTION_HINT, _ATTENTION_MODE_HINT = 5, 7
 
 
@@ -61,13 +60,7 @@ class Graph:
 
     def tree(self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]) -> Logits:
         count = len(tokens)
-        mask = np.full((count, count), _HIDDEN)
-        depths = np.zeros(count, np.int32)
-        for node, parent in enumerate(parents):
-            if parent >= 0:
-                mask[node] = mask[parent]
-                depths[node] = depths[parent] + 1
-            mask[node, node] = 0
+        mask, depths = tree_layout(parents)
         # The graph gives logits from one index on, so the wanted rows go last.
         order = [*sorted(set(range(count)).difference(rows)), *rows]
         mask = mask[np.ix_(order, order)][None, None]

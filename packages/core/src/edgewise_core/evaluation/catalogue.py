@@ -92,7 +92,6 @@ def read_task_file(path: Path) -> dict[str, Any]:
     try:
         config: dict[str, Any] = load_yaml(path, resolve_func=False)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UsageError(
-            f"{path} is not a valid task file: {' '.join(str(error).split())}"
-        ) from None
+        reason = " ".join(str(error).split())
+        raise UsageError(f"{path} is not a valid task file: {reason}") from None
     return config

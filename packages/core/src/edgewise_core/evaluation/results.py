@@ -52,10 +52,10 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else str(value)
 
 
-def check_writable(path: Path, inputs: Sequence[Path] = ()) -> None:
+def check_writable(path: Path, others: Sequence[Path]) -> None:
     """Find out before the long run."""
-    if path.exists() and any(path.samefile(other) for other in inputs):
-        raise UsageError(f"{path} is one of the files that this run reads. Name another output.")
+    if path.resolve() in {other.resolve() for other in others}:
+        raise UsageError(f"{path} is a file that this run needs. Name another output.")
     try:
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise PermissionError(0, "it is read-only, or not a plain file")

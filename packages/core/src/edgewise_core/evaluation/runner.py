@@ -80,6 +80,7 @@ class Runner:
         self.share = share
         self.totals = Totals()
         self.load_seconds = 0.0
+        self.before_start: Callable[[], None] = lambda: None
         self._fresh = fresh
         self._notify = notify
         self._pool: Pool[session.Description] | None = None
@@ -103,9 +104,7 @@ class Runner:
 
     @property
     def description(self) -> session.Description:
-        if self._description is None:
-            self._description = self.start().ready()
-        return self._description
+        return self._description or self.start().ready()
 
     def assume(self, description: session.Description) -> None:
         """Take a stored description, so that the model is loaded only if there is work left."""
@@ -113,14 +112,25 @@ class Runner:
 
     def start(self) -> Pool[session.Description]:
         if self._pool is None:
+            self.before_start()
             started = time.perf_counter()
 
             def setup(worker: Worker) -> session.Description:
                 backend = self._cluster.place(worker) if self._cluster else self.backend
+                if self._cluster and worker.call(code_hash, backend) != code_hash(self.backend):
+                    raise EdgewiseError(
+                        "A Ray node has another version of Edgewise or NumPy. Install the same "
+                        "versions on every node."
+                    )
                 description = worker.call(session.load, backend, self.threads)
                 self.load_seconds = self.load_seconds or time.perf_counter() - started
-                if self._description and self._description.facts != description.facts:
-                    raise ModelError("The model's checks at load came out differently this time.")
+                self._description = first = self._description or description
+                if _behaviour(first) != _behaviour(description):
+                    raise ModelError(
+                        f"The model loaded as {_behaviour(description)} after it had loaded as "
+                        f"{_behaviour(first)}. Install the same runtime on every node, or run "
+                        "`edgewise cache --clear`."
+                    )
                 return description
 
             spawn = self._cluster.spawn if self._cluster else lambda: Process(self.threads)
@@ -274,10 +284,8 @@ class Runner:
 
     def identity(self) -> bytes:
         """Everything but the processor and the job that a result depends on."""
-        model = self.description
-        settings = [model.runtime, model.version, model.device, model.settings, model.facts]
-        text = json.dumps([self.content_hash, code_hash(self.backend), self.threads, settings],
-                          default=_plain, sort_keys=True)  # fmt: skip
+        parts = [self.content_hash, code_hash(self.backend), self.threads]
+        text = json.dumps([*parts, *_behaviour(self.description)], default=_plain, sort_keys=True)
         return hashlib.sha256(text.encode()).digest()
 
 
@@ -286,6 +294,10 @@ def code_hash(backend: Backend) -> str:
     files = [edgewise_core.__file__, sys.modules[type(backend).__module__].__file__]
     core, own = (Path(file or "").parent for file in files)
     return content_hash(sorted({*core.rglob("*.py"), *own.glob("*.py")})) + np.__version__
+
+
+def _behaviour(model: session.Description) -> list[Any]:
+    return [model.runtime, model.version, model.device, model.settings, model.facts]
 
 
 def _perform(*args: Any) -> session.Reply:

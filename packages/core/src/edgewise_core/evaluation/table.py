@@ -1,6 +1,7 @@
 """Results as text for a terminal."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tabulate import tabulate
@@ -8,13 +9,19 @@ from tabulate import tabulate
 from edgewise_core.evaluation.results import Results, metric_name, scores
 
 
-def table(headers: Sequence[str], rows: Sequence[Sequence[Any]], left: int) -> str:
-    """The first `left` columns are text, and the rest numbers."""
-    align = ["left"] * left + ["right"] * (len(headers) - left) if rows else None
-    return str(tabulate(rows, headers, disable_numparse=True, colalign=align))
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    text_columns: int = 1
+    """How many columns hold text. The rest hold numbers."""
+
+    def __str__(self) -> str:
+        align = ["left" if i < self.text_columns else "right" for i in range(len(self.headers))]
+        return str(tabulate(self.rows, self.headers, disable_numparse=True, colalign=align))
 
 
-def score_rows(results: Results) -> list[list[Any]]:
+def score_table(results: Results) -> Table:
     ours, rows = results["edgewise"], []
     for task, values in results["results"].items():
         shots = results["n-shot"].get(task, "")
@@ -24,10 +31,8 @@ def score_rows(results: Results) -> list[list[Any]]:
             shown = f"± {error:.4f}" if isinstance(error, float) else ""
             cut = ours["truncated"].get(task, "")
             rows.append([task, metric_name(key), f"{score:.4f}", shown, shots, count, cut])
-    return rows
-
-
-SCORE_HEADERS = ["Task", "Metric", "Score", "Std. error", "Shots", "Questions", "Truncated"]
+    headers = ["Task", "Metric", "Score", "Std. error", "Shots", "Questions", "Truncated"]
+    return Table(headers, rows, text_columns=2)
 
 
 def describe_run(results: Results) -> list[str]:
@@ -49,4 +54,4 @@ def describe_run(results: Results) -> list[str]:
 
 
 def summary(results: Results) -> str:
-    return "\n".join([table(SCORE_HEADERS, score_rows(results), 2), "", *describe_run(results)])
+    return "\n".join([str(score_table(results)), "", *describe_run(results)])

@@ -61,6 +61,14 @@ class Work:
         place = "request" if instance.doc_id is None else f"{self.task}, question {instance.doc_id}"
         return f"{place} ({'...' * (len(text) > 60)}{text[-60:]!r})"
 
+    def cuts(self) -> str:
+        """A hash of where the window cut the text; the same for any window that cuts nothing."""
+        windows = Counter(self.request_owners)
+        split = any(count > 1 for count in windows.values())
+        lengths = [len(one.tokens) for one in (*self.requests, *self.prompts)]
+        lengths += [prompt.budget for prompt in self.prompts]
+        return f"{zlib.crc32(repr(lengths).encode()):08x}" if self.truncated or split else "none"
+
     def offsets(self) -> list[int]:
         """Where each request's rows start among all of the task's, and where the last ends."""
         return [0, *np.cumsum([request.scored for request in self.requests], dtype=int).tolist()]

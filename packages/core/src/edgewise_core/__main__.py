@@ -1,0 +1,19 @@
+"""The `edgewise` command. Bare core installs it too, so it first checks for the extra."""
+
+import sys
+
+from edgewise_core.errors import EdgewiseError, require
+
+
+def main() -> None:
+    try:
+        require("click", "scipy", "tabulate", package="core", extra="eval")
+    except EdgewiseError as error:
+        sys.exit(f"Error: {error}")
+    from edgewise_core.cli import edgewise
+
+    edgewise()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""The steps that --reference adds to a run."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from edgewise_core.backend import Backend
+from edgewise_core.comparison import verdict
+from edgewise_core.comparison.checks import check_against_source
+from edgewise_core.comparison.damage import assess
+from edgewise_core.comparison.source import SourceBackend, open_source, run_source
+from edgewise_core.errors import UsageError
+from edgewise_core.evaluation.options import Options
+from edgewise_core.evaluation.results import Results, plain
+from edgewise_core.evaluation.runner import Outcome, Runner
+from edgewise_core.evaluation.work import Work
+from edgewise_core.tokenizer_files import load_tokenizer
+
+
+class Reference:
+    def __init__(self, backend: Backend, options: Options, notify: Callable[[str], None]) -> None:
+        name = options.reference or backend.source
+        if not name:
+            raise UsageError(
+                f"{backend.path} does not record its source model. Name it: --reference MODEL."
+            )
+        self._name, self._options, self._notify = name, options, notify
+        self._backend = SourceBackend(name)
+        self._runner = open_source(self._backend, options, notify)
+        self._tokenizer = load_tokenizer(self._backend.path)
+        self._findings: list[str] = []
+        self.outcomes: dict[str, Outcome] = {}
+
+    def run(self, model: Runner, works: Sequence[Work]) -> None:
+        if self._options.max_kl is not None and not any(work.requests for work in works):
+            raise UsageError(
+                "--max-kl needs a task that scores text, and these only generate. Add one, such "
+                "as edgewise_quick."
+            )
+        vocab_size = self._backend.vocab_size
+        self._findings = check_against_source(model, works, self._tokenizer, vocab_size)
+        for finding in self._findings:
+            self._notify(finding)
+        self.outcomes = run_source(self._runner, model, works, self._notify)
+
+    def add_to(
+        self,
+        results: Results,
+        source: Results,
+        works: Sequence[Work],
+        outcomes: Mapping[str, Outcome],
+    ) -> None:
+        ours = results["edgewise"]
+        assessed = assess(results, source, works, outcomes, self.outcomes, self._tokenizer)
+        ours["reference"] = plain(assessed)
+        ours["reference_model"] = plain({"name": self._name, **self._runner.summary()})
+        ours["checks"] = self._findings
+        ours["verdict"] = verdict.sentence(results)

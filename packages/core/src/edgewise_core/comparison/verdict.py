@@ -1,0 +1,96 @@
+"""What a comparison with the source comes to: one sentence, and the bounds that it breaks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from edgewise_core.comparison.statistics import headline, members
+from edgewise_core.evaluation.results import Results, metric_name
+
+# Below this mean KL, two models differ by rounding alone.
+SAME_KL = 1e-4
+# An interval that admits a larger drop than this cannot clear a model.
+TOLERABLE_DROP = 0.02
+
+
+@dataclass(frozen=True)
+class Drop:
+    """How much worse a score is: in points if higher is better, else as a share of the source's."""
+
+    what: str
+    size: float
+    least: float | None
+    most: float | None
+    questions: int
+
+
+def drops(results: Results) -> Iterator[Drop]:
+    for name in headline(results):
+        directions = results["higher_is_better"].get(members(results, name)[0], {})
+        for key, metric in results["edgewise"]["reference"][name]["metrics"].items():
+            higher = directions.get(key.partition(",")[0])
+            if higher is None:
+                continue
+            scale = -1 if higher else 1 / max(abs(metric["reference"]), 1e-12)
+            ends = sorted(scale * end for end in metric["interval"] or ())
+            least, most = ends or (None, None)
+            what = (
+                f"{metric_name(key)} on {name} went from {metric['reference']:.4g} to "
+                f"{metric['score']:.4g}"
+            )
+            yield Drop(what, scale * metric["difference"], least, most, metric["questions"])
+
+
+def mean_kl(results: Results) -> float | None:
+    """Over all scored positions of all tasks."""
+    reference = results["edgewise"].get("reference", {})
+    tasks = [one for name, one in reference.items() if name in results["n-samples"]]
+    positions = sum(one["positions"] for one in tasks)
+    total = sum(one["kl"] * one["positions"] for one in tasks if one["positions"])
+    return total / positions if positions else None
+
+
+def sentence(results: Results) -> str:
+    ours = results["edgewise"]
+    kl, found = mean_kl(results), list(drops(results))
+    tasks = [ours["reference"][name] for name in results["n-samples"]]
+    changed = sum(one["changed"] for one in tasks)
+    facts = f"mean KL {kl:.2g}, " if kl is not None else ""
+    facts += f"{changed} answer{'s' * (changed != 1)} changed"
+    certain = [drop for drop in found if drop.least is not None and drop.least > 0]
+    unclear = [drop for drop in found if drop.most is None or drop.most > TOLERABLE_DROP]
+    if (kl or 0) < SAME_KL and not changed and not any(one["flipped"] for one in tasks):
+        text = f"The model matches its source on these questions ({facts})"
+    elif certain:
+        worst = max(certain, key=lambda drop: drop.size)
+        text = f"The model is worse than its source: {worst.what}, which is beyond chance ({facts})"
+    elif unclear:
+        worst = max(unclear, key=lambda drop: drop.size)
+        why = (
+            f"a sample of {worst.questions} is too small to tell whether it is worse"
+            if worst.most is not None or worst.questions < 2
+            else "this metric has no interval to tell whether it is worse"
+        )
+        text = f"The model differs from its source ({facts}) and {worst.what}, but {why}"
+    else:
+        text = (
+            f"The model differs from its source ({facts}), but no score is worse by more than "
+            f"{TOLERABLE_DROP:.0%}, with 95% confidence"
+        )
+    return text + ("; its tokenizer files do not match, though." if ours["checks"] else ".")
+
+
+def broken_bounds(results: Results, max_kl: float | None, max_drop: float | None) -> list[str]:
+    broken = []
+    for name in headline(results):
+        kl = results["edgewise"]["reference"][name]["kl"]
+        if max_kl is not None and kl is not None and kl > max_kl:
+            broken.append(f"mean KL on {name} is {kl:.3g}, above --max-kl {max_kl:g}")
+        # A score that overflowed or is NaN is stored as null, and must not pass for that.
+        lost = [key for key, value in results["results"][name].items() if value is None]
+        if max_drop is not None and (lost := [key for key in lost if "_stderr" not in key]):
+            broken.append(f"{metric_name(lost[0])} on {name} is not a finite number")
+    for drop in drops(results):
+        # The slack keeps 0.27 - 0.25 from counting as more than 0.02.
+        if max_drop is not None and drop.size > max_drop + 1e-12:
+            broken.append(f"{drop.what}, a drop of {drop.size:.3g}, above --max-drop {max_drop:g}")
+    return broken
