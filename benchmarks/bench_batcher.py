@@ -9,6 +9,7 @@ float32 on all cores, in turn in one process, after a warm-up. Loading is not ti
 
 import argparse
 import functools
+import gc
 import itertools
 import statistics
 import tempfile
@@ -31,6 +32,7 @@ def report(title, sides, repeats, unit="s", scale=1):
     """Time `sides` in turn and print a row for each, with its ratio to the first."""
     seconds, outputs = {name: [] for name in sides}, {}
     for _, (name, side) in itertools.product(range(repeats), sides.items()):
+        gc.collect()
         started = time.perf_counter()
         outputs[name] = side()
         seconds[name].append(time.perf_counter() - started)
@@ -200,6 +202,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sides", nargs="+")
     args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     for part in [args.part] if args.part else ["host", *MODELS]:
         if part == "host":
             for slots in 8, 64, 512:

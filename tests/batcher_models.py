@@ -41,7 +41,7 @@ _SEQ2SEQ = {
         "relative_attention_max_distance": 40,
         "feed_forward_proj": "gated-gelu",
         "tie_word_embeddings": False,
-        "initializer_factor": 2.0,
+        "initializer_factor": 1.5,
     },
     "bart": {
         "encoder_layers": 1,

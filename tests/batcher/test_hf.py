@@ -108,6 +108,13 @@ def test_half_precision_stays_close(dtype, atol):
     assert_logits_equal_whole_passes(build("llama").to(dtype), PROMPTS, BUDGETS, 11, atol)
 
 
+def test_large_attention_scores_do_not_overflow_float16():
+    model = build("llama")
+    for project in model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj:
+        project.weight.data *= 300
+    assert tokens(model.half(), PROMPTS[:3], 4) == reference(model, PROMPTS[:3], [4] * 3)
+
+
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
 
 

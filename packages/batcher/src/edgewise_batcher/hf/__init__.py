@@ -35,7 +35,7 @@ def generate(
 
     Without `sampling` the tokens are those of `model.generate(do_sample=False)`. `stop_ids`
     replaces the model's EOS ids. `plain` ignores the penalties and other rules in the model's
-    generation_config. Any exception carries the results so far as `error.finished`.
+    generation_config. An exception in the run carries the results so far as `error.finished`.
     """
     given = as_array(max_new_tokens).tolist()
     if isinstance(given, list):

@@ -29,13 +29,14 @@ class LayerCache:
         """Store [tokens, kv_heads, dim] of each."""
         if len(self.keys) < self._table.size:
             pages, (_, heads, dim) = 2 * self._table.size, keys.shape
-            self.keys = _grown(self.keys, (pages, heads, dim, PAGE), values)
+            # Scores take the keys' type, and in half precision they round badly or overflow.
+            self.keys = _grown(self.keys, (pages, heads, dim, PAGE), keys.float())
             self.values = _grown(self.values, (pages, heads, PAGE, dim), values)
-        self.keys[cells.pages, :, :, cells.offsets] = keys.to(values.dtype)
+        self.keys[cells.pages, :, :, cells.offsets] = keys.float()
         self.values[cells.pages, :, cells.offsets] = values
 
     def read(self, cells: Cells) -> tuple[Tensor, Tensor]:
-        return self.keys[cells.pages, :, :, cells.offsets], self.values[
+        return self.keys[cells.pages, :, :, cells.offsets].to(self.values.dtype), self.values[
             cells.pages, :, cells.offsets
         ]
 
@@ -106,9 +107,9 @@ class PagedAttention:
     def __call__(self, queries: Tensor, cache: LayerCache, bias: Tensor) -> Tensor:
         """Scaled `queries` and the result are [chains, heads, dim]; `bias` includes the mask."""
         chains, heads, dim = queries.shape
-        weights = queries.reshape(-1, dim).to(cache.keys.dtype).index_select(0, self._queries)
+        weights = queries.reshape(-1, dim).float().index_select(0, self._queries)
         scores = _weighted_sums(cache.keys.view(-1, PAGE), self._key_rows, self._key_bags, weights)
-        shares = (scores.view(chains, heads, -1) + bias).softmax(-1).to(scores.dtype)
+        shares = (scores.view(chains, heads, -1) + bias).softmax(-1).to(cache.values.dtype)
         weights = shares.view(-1, PAGE).index_select(0, self._places)
         values = cache.values.view(-1, dim)
         return _weighted_sums(values, self._value_rows, self._value_bags, weights).view(

@@ -158,7 +158,7 @@ class _Pass:
             self._paged = self._paged or PagedAttention(self._running, queries.shape[1], cache)
             if (0, window) not in self._masks:
                 self._masks[0, window] = self._paged.mask(window)
-            outputs.append(self._paged(queries[:at] * scale, cache, self._masks[0, window]))
+            outputs.append(self._paged(queries[:at].float() * scale, cache, self._masks[0, window]))
         for span, earlier in self._prompts:
             q, k, v = (
                 part[at : at + len(span.tokens)].contiguous() for part in (queries, keys, values)

@@ -19,8 +19,8 @@ class T5Step:
         self._heads, self._dim = model.config.num_heads, model.config.d_kv
         self._sources, self._targets = PageTable(), PageTable()
         self._layers: list[tuple[Any, Any, Any, LayerCache, LayerCache]] = [
-            (*block.layer, LayerCache(self._targets), LayerCache(self._sources))
-            for block in self._model.decoder.block
+            (own, cross, feed_forward, LayerCache(self._targets), LayerCache(self._sources))
+            for own, cross, feed_forward in (block.layer for block in self._model.decoder.block)
         ]
         self._bias = torch.empty(0, 0)
         self._cross: tuple[PagedAttention, Tensor] | None = None

@@ -12,7 +12,10 @@ from edgewise_batcher._inputs import as_array
 from edgewise_core.logits import check_row
 
 _BLOCK = 32
-_BLOCKED_ROWS = range(9, 129)
+_FEW_ROWS, _DOZENS_OF_ROWS = range(4, 12), range(12, 129)
+_RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "T5LayerNorm")
+
+_Forward = Callable[[Tensor], Tensor]
 
 
 def twin(model: Any) -> Any:
@@ -20,9 +23,9 @@ def twin(model: Any) -> Any:
     configs: dict[int, Any] = {}
 
     def clone(module: Any) -> Any:
-        new = copy.copy(module)
+        new = object.__new__(type(module))  # copy.copy refuses some modules
         state = vars(new)
-        state["training"] = False
+        state.update(vars(module), training=False, _compiled_call_impl=None)
         state["_modules"] = {
             name: None if child is None else clone(child) for name, child in module._modules.items()
         }
@@ -32,6 +35,8 @@ def twin(model: Any) -> Any:
             state["forward"] = nn.GELU("tanh").forward
         elif type(module) is nn.Linear and _suits_blocks(module.weight):
             state["forward"] = _blocked_linear(module.weight.detach(), module.bias)
+        elif type(module).__name__ in _RMS_NORMS and _is_cpu_float(module.weight):
+            state["forward"] = _rms_norm(module.weight.detach(), module.variance_epsilon)
         return new
 
     return clone(model)
@@ -39,37 +44,54 @@ def twin(model: Any) -> Any:
 
 def pass_tokens(device: Any) -> int:
     """The most prompt tokens in one forward pass. On a CPU, activations should stay in cache."""
-    return 512 if device.type == "cpu" else 4096
+    return 1024 if device.type == "cpu" else 4096
+
+
+def _is_cpu_float(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
 
 
 def _suits_blocks(weight: Tensor) -> bool:
     return bool(
-        type(weight) is nn.Parameter
-        and weight.device.type == "cpu"
-        and weight.dtype == torch.float32
+        _is_cpu_float(weight)
         and weight.is_contiguous()
         and len(weight) % _BLOCK == 0
         and torch.backends.mkl.is_available()
     )
 
 
-def _blocked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def _blocked_linear(weight: Tensor, bias: Tensor | None) -> _Forward:
     """For a few dozen rows, MKL's matrix product spends most of its time repacking the weight.
 
-    Its batched kernel reads small blocks of the weight where they lie. The result is stored
-    feature by feature, which elementwise operations keep and the next such product wants.
+    Its batched kernels read small blocks of the weight where they lie. The result
+    may be stored feature by feature, which elementwise operations keep and the next product wants.
     """
     outputs, inputs = weight.shape
     blocks = weight.view(-1, _BLOCK, inputs)
-    count = len(blocks)
+    turned, count = blocks.mT, len(blocks)
 
     def forward(x: Tensor) -> Tensor:
         rows = x.numel() // inputs
-        if rows not in _BLOCKED_ROWS:
+        if rows in _FEW_ROWS:
+            y = torch.bmm(x.reshape(rows, inputs).expand(count, rows, inputs), turned)
+            y = y.transpose(0, 1).reshape(*x.shape[:-1], outputs)
+        elif rows in _DOZENS_OF_ROWS:
+            columns = x.reshape(rows, inputs).T.contiguous().expand(count, inputs, rows)
+            y = torch.bmm(blocks, columns).view(outputs, rows).T.view(*x.shape[:-1], outputs)
+        else:
             return nn.functional.linear(x, weight, bias)
-        columns = x.reshape(rows, inputs).T.contiguous().expand(count, inputs, rows)
-        y = torch.bmm(blocks, columns).view(outputs, rows).T.view(*x.shape[:-1], outputs)
         return y if bias is None else y.add_(bias)
+
+    return forward
+
+
+def _rms_norm(weight: Tensor, epsilon: float) -> _Forward:
+    """transformers' formula in five operations, not nine."""
+    mean = torch.full((len(weight), 1), 1 / len(weight), dtype=weight.dtype)
+    floor = weight.new_tensor(epsilon)
+
+    def forward(x: Tensor) -> Tensor:
+        return (x * ((x * x) @ mean).add_(floor).rsqrt_()).mul_(weight)
 
     return forward
 
