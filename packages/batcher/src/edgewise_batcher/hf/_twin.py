@@ -29,6 +29,7 @@ def twin(model: Any) -> Any:
         state["_modules"] = {
             name: None if child is None else clone(child) for name, child in module._modules.items()
         }
+        state.update(state["_modules"])  # spares a slow __getattr__ on each use
         if "config" in state:
             state["config"] = copy.deepcopy(module.config, configs)
         if type(module) is NewGELUActivation and model.dtype == torch.float32:
@@ -39,6 +40,9 @@ def twin(model: Any) -> Any:
             state["forward"] = _rms_norm(module.weight.detach(), module.variance_epsilon)
         return new
 
+    # Freeing one large block makes glibc keep smaller ones, where it would hand each activation
+    # back to the system and fault its pages in again.
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
     return clone(model)
 
 
@@ -63,21 +67,22 @@ def _suits_blocks(weight: Tensor) -> bool:
 def _blocked_linear(weight: Tensor, bias: Tensor | None) -> _Forward:
     """For a few dozen rows, MKL's matrix product spends most of its time repacking the weight.
 
-    Its batched kernels read small blocks of the weight where they lie. The result
-    may be stored feature by feature, which elementwise operations keep and the next product wants.
+    Its batched kernels read small blocks of the weight where they lie. The result may be stored
+    feature by feature, which elementwise operations keep and the next product wants.
     """
     outputs, inputs = weight.shape
     blocks = weight.view(-1, _BLOCK, inputs)
     turned, count = blocks.mT, len(blocks)
 
     def forward(x: Tensor) -> Tensor:
-        rows = x.numel() // inputs
+        shape = x.shape
+        rows = shape[-2] if shape[:-2] in ((), (1,)) and len(shape) > 1 else 0
         if rows in _FEW_ROWS:
-            y = torch.bmm(x.reshape(rows, inputs).expand(count, rows, inputs), turned)
-            y = y.transpose(0, 1).reshape(*x.shape[:-1], outputs)
+            y = torch.bmm(x.contiguous().expand(count, rows, inputs), turned)
+            y = y.transpose(0, 1).reshape(*shape[:-1], outputs)
         elif rows in _DOZENS_OF_ROWS:
-            columns = x.reshape(rows, inputs).T.contiguous().expand(count, inputs, rows)
-            y = torch.bmm(blocks, columns).view(outputs, rows).T.view(*x.shape[:-1], outputs)
+            y = torch.bmm(blocks, x.mT.contiguous().expand(count, inputs, rows))
+            y = y.as_strided((*shape[:-1], outputs), (rows * outputs, 1, rows)[-len(shape) :])
         else:
             return nn.functional.linear(x, weight, bias)
         return y if bias is None else y.add_(bias)
@@ -91,6 +96,8 @@ def _rms_norm(weight: Tensor, epsilon: float) -> _Forward:
     floor = weight.new_tensor(epsilon)
 
     def forward(x: Tensor) -> Tensor:
+        if x.shape[-2] in _DOZENS_OF_ROWS and x.ndim < 4:
+            x = x.mT.contiguous().mT  # once here, and not in each product that follows
         return (x * ((x * x) @ mean).add_(floor).rsqrt_()).mul_(weight)
 
     return forward
