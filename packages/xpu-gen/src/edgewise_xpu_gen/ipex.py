@@ -1,0 +1,102 @@
+"""ipex-llm, called as its own Moonlight example calls it."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from edgewise_core.engine import Facts, Logits, check_tokens
+from edgewise_core.errors import EdgewiseError, ModelError
+from edgewise_core.hub import no_telemetry
+from edgewise_xpu_gen.source import Source
+
+_INSTALL = (
+    "ipex-llm needs an environment of its own, with transformers 4.45: install xpu-gen there "
+    "(docs/xpu-gen.md says how), or leave out --engine."
+)
+
+
+def has_xpu() -> bool:
+    """Stops unless ipex-llm can be imported."""
+    _auto_model()
+    import torch
+
+    return hasattr(torch, "xpu") and bool(torch.xpu.is_available())
+
+
+def _auto_model() -> Any:
+    if importlib.util.find_spec("ipex_llm") is None:
+        raise EdgewiseError(f"ipex-llm is not installed. {_INSTALL}")
+    no_telemetry()
+    # Otherwise it gives logits for the last token only.
+    os.environ["IPEX_LLM_LAST_LM_HEAD"] = "0"
+    # Otherwise the GPU's kernels are compiled again at every start, for minutes.
+    os.environ.setdefault("SYCL_CACHE_PERSISTENT", "1")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            from ipex_llm.transformers import AutoModelForCausalLM
+    except (ImportError, OSError, RuntimeError) as error:
+        raise EdgewiseError(f"ipex-llm cannot be imported ({error}). {_INSTALL}") from error
+    return AutoModelForCausalLM
+
+
+@contextlib.contextmanager
+def _explained(doing: str, cure: str) -> Iterator[None]:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:  # it raises whatever its patches to transformers run into
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"ipex-llm could not {doing} ({reason}). {cure}") from error
+
+
+class IpexEngine:
+    def __init__(
+        self, source: Source, *, bits: int, device: str, threads: int, trust_remote_code: bool
+    ) -> None:
+        auto = _auto_model()
+        import torch
+
+        torch.set_num_threads(threads)
+        folder = str(source.fetch(*["*.py"] * trust_remote_code))
+        options = {
+            "optimize_model": True,
+            "use_cache": True,
+            "trust_remote_code": trust_remote_code,
+        }
+        with _explained(
+            f"load {source.name}",
+            "For Moonlight it needs --trust-remote-code and the folder that its convert.py wrote. "
+            "The default engine needs neither.",
+        ):
+            if source.kind == "save_low_bit":
+                model = auto.load_low_bit(folder, **options)
+            else:
+                form = {"load_in_4bit": True} if bits == 4 else {"load_in_low_bit": "sym_int8"}
+                model = auto.from_pretrained(folder, use_safetensors=True, **form, **options)
+            self.model = model.to("xpu") if device == "xpu" else model
+        self._device = device
+        self._cache = None
+        self.facts = Facts(vocab_size=model.config.vocab_size, context_length=source.context_length)
+
+    def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
+        import torch
+
+        check_tokens(self.facts, tokens, start)
+        end, device = start + len(tokens), self._device
+        with _explained("run the model", "Try the default engine."), torch.inference_mode():
+            output = self.model(
+                input_ids=torch.tensor([list(tokens)], device=device),
+                attention_mask=torch.ones((1, end), dtype=torch.long, device=device),
+                position_ids=torch.arange(start, end, device=device)[None],
+                past_key_values=self._cache if start else None,
+                use_cache=True,
+            )
+            self._cache = output.past_key_values
+            if device == "xpu":
+                torch.xpu.synchronize()
+            return np.asarray(output.logits[0, len(tokens) - rows :].float().cpu().numpy())

@@ -1,0 +1,1 @@
+"""The OpenVINO engines, for Intel GPUs and any processor."""

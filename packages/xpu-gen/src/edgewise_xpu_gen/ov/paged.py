@@ -1,0 +1,100 @@
+"""A converted folder on OpenVINO, with a paged cache that any number of sequences share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from edgewise_core.engine import Logits
+from edgewise_xpu_gen.folder import Converted
+from edgewise_xpu_gen.layout import pieces
+from edgewise_xpu_gen.ov import graph, runtime
+from edgewise_xpu_gen.ov.runtime import ov
+from edgewise_xpu_gen.slots import Segment, rotation
+
+_CURE = "Free some memory, lower --batch-size, or try another --device or --engine."
+
+
+class PagedRunner:
+    def __init__(self, model: Converted, device: str, threads: int) -> None:
+        self._config = model.config
+        with runtime.explained("load the model", _CURE):
+            self.compiled = _compile(model, device, threads)
+            self._request = self.compiled.create_infer_request()
+        self._context = None if device == "CPU" else runtime.core().get_default_context(device)
+        # Tokens in a block of the cache. Each plugin fixes its own.
+        self._block = 32 if device == "CPU" else 16
+        self._caches: dict[str, Any] = {}
+        self._blocks: dict[int, list[int]] = {}
+        self._free: list[int] = []
+
+    def run(self, segments: Sequence[Segment]) -> Logits:
+        ids: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        blocks: list[int] = []
+        begins, block_begins = [0], [0]
+        with runtime.explained("run the model", _CURE):
+            for slot, tokens, start, rows in segments:
+                ids += tokens
+                positions += range(start, start + len(tokens))
+                wanted += range(len(ids) - rows, len(ids))
+                blocks += self._reserve(slot, start + len(tokens))
+                begins.append(len(ids))
+                block_begins.append(len(blocks))
+            cos, sin = rotation(self._config.frequencies, positions)
+            inputs = {
+                "input_ids": np.array(ids, np.int64),
+                "position_ids": np.array(positions, np.int64),
+                "wanted": np.array(wanted or [0], np.int64),
+                "cos": np.concatenate([cos, cos], 1)[:, None, None],
+                "sin": np.concatenate([sin, sin], 1)[:, None, None],
+                "past_lens": np.array([segment.start for segment in segments], np.int32),
+                "subsequence_begins": np.array(begins, np.int32),
+                "block_indices": np.array(blocks, np.int32),
+                "block_indices_begins": np.array(block_begins, np.int32),
+                "max_context_len": np.array(max(positions) + 1, np.int32),
+            }
+            # This returns when the device has finished and the logits are on the host.
+            output = self._request.infer(inputs, share_inputs=True, share_outputs=True)
+        logits: Logits = output[0][0, : len(wanted)]
+        return logits
+
+    def _reserve(self, slot: int, length: int) -> list[int]:
+        blocks, count = self._blocks.setdefault(slot, []), pieces(length, self._block)
+        self._free += blocks[count:]
+        del blocks[count:]
+        while len(blocks) < count:
+            if not self._free:
+                self._grow()
+            blocks.append(self._free.pop())
+        return blocks
+
+    def _grow(self) -> None:
+        old_count = sum(map(len, self._blocks.values()))
+        count = old_count + max(old_count // 2, 16)
+        for port in self.compiled.inputs:
+            name = port.any_name
+            if name.startswith(("key_cache.", "value_cache.")):
+                shape = ov.Shape([count, *(n.get_length() for n in list(port.partial_shape)[1:])])
+                old = self._caches.get(name)
+                if self._context is None:
+                    new = ov.Tensor(port.element_type, shape)
+                    new.data[old_count:] = 0
+                    if old is not None:
+                        new.data[:old_count] = old.data
+                else:
+                    new = self._context.create_tensor(port.element_type, shape, {})
+                    if old is not None:
+                        corners = (
+                            ov.Coordinate([0] * len(shape)),
+                            ov.Coordinate(list(old.get_shape())),
+                        )
+                        ov.RemoteTensor(new, *corners).copy_from(old)
+                self._request.set_tensor(name, new)
+                self._caches[name] = new
+        self._free += reversed(range(old_count, count))
+
+
+def _compile(model: Converted, device: str, threads: int) -> Any:
+    return runtime.compile_model(graph.build(model), device, threads, exact=model.bits == 32)

@@ -1,0 +1,57 @@
+"""What this machine has, and refusing a job that it cannot hold."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import psutil
+
+from edgewise_core.errors import EdgewiseError
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else sys.maxsize
+    return min(allowed, psutil.cpu_count(logical=False) or os.cpu_count() or 1)
+
+
+def total_memory() -> int:
+    """The machine's memory, or a container's limit if that is less."""
+    total: int = psutil.virtual_memory().total
+    for name in "memory.max", "memory/memory.limit_in_bytes":
+        file = Path("/sys/fs/cgroup", name)
+        if file.is_file() and (limit := file.read_text().strip()).isdigit():
+            total = min(total, int(limit))
+    return total
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held in the host's memory."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def check_memory(needed: int, memory: int, owner: str = "this machine") -> None:
+    if needed > memory:
+        raise EdgewiseError(
+            f"The model needs {_size(needed)} of memory, and {owner} has {_size(memory)}. "
+            "Use fewer bits, a smaller model or a device with more memory."
+        )
+
+
+def check_disk(needed: int, target: Path) -> None:
+    existing = next(folder for folder in target.absolute().parents if folder.exists())
+    if needed > (free := shutil.disk_usage(existing).free):
+        raise EdgewiseError(
+            f"The model needs {_size(needed)} of disk under {existing}, which has {_size(free)} "
+            "free. Make room, or write elsewhere (XDG_CACHE_HOME moves the cache)."
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,93 @@
+"""Models that hold many sequences at once, and core's Engine and batcher's step on top of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from edgewise_batcher import Job
+from edgewise_core.engine import Facts, Logits, check_tokens
+from edgewise_core.errors import UsageError
+from edgewise_xpu_gen.config import Config
+from edgewise_xpu_gen.layout import Floats
+
+# Enough to keep the arithmetic busy, and few enough for the values to stay in the caches.
+MAX_TOKENS = 256
+
+
+class Segment(NamedTuple):
+    """Tokens that follow the first `start` of a slot's sequence, and how many rows to return."""
+
+    slot: int
+    tokens: Sequence[int]
+    start: int
+    rows: int
+
+
+class Runner(Protocol):
+    def run(self, segments: Sequence[Segment]) -> Logits:
+        """One pass over segments of different slots, of at most MAX_TOKENS tokens together.
+
+        Returns the logits of each segment's last `rows` tokens, valid until the next call.
+        """
+        ...
+
+
+def rotation(frequencies: Floats, positions: Sequence[int]) -> tuple[Floats, Floats]:
+    """RoPE's cosines and sines, [len(positions), len(frequencies)]."""
+    angles = np.array(positions, np.float32)[:, None] * frequencies
+    return np.cos(angles), np.sin(angles)
+
+
+class SlotEngine:
+    """Checks all input, so that a runner need not."""
+
+    def __init__(self, runner: Runner, config: Config) -> None:
+        self.runner = runner
+        self.facts = Facts(
+            vocab_size=config.vocab_size,
+            context_length=config.context_length,
+            max_call=MAX_TOKENS,
+            rewind=True,
+        )
+        self._held: dict[int, int] = {}
+
+    def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
+        return self._run([Segment(0, tokens, start, rows)])
+
+    def step(self, jobs: list[Job], new: list[Job]) -> Logits:
+        """The next logits of every job. New prompts share their passes with the running jobs."""
+        passes: list[list[Segment]] = []
+        room = 0
+        for job in jobs:
+            tokens = job.tokens[-1:] or job.prompt
+            start = len(job.prompt) + len(job.tokens) - len(tokens)
+            done = 0
+            while done < len(tokens):
+                if not room:
+                    passes.append([])
+                    room = MAX_TOKENS
+                piece = tokens[done : done + room]
+                last = done + len(piece) == len(tokens)
+                passes[-1].append(Segment(job.slot, piece, start + done, int(last)))
+                done, room = done + len(piece), room - len(piece)
+        if len(passes) == 1:
+            return self._run(passes[0])
+        return np.concatenate([self._run(segments).copy() for segments in passes])
+
+    def _run(self, segments: Sequence[Segment]) -> Logits:
+        for slot, tokens, start, rows in segments:
+            held = self._held.get(slot, 0)
+            if not (
+                0 < len(tokens) <= MAX_TOKENS and 0 <= start <= held and 0 <= rows <= len(tokens)
+            ):
+                raise UsageError(
+                    f"Cannot run {len(tokens)} tokens from position {start} for {rows} rows: a "
+                    f"call takes 1 to {MAX_TOKENS} tokens, and {held} are held. Use core's Cursor."
+                )
+            check_tokens(self.facts, tokens, start)
+            self._held[slot] = start
+        logits = self.runner.run(segments)
+        for slot, tokens, start, _ in segments:
+            self._held[slot] = start + len(tokens)
+        return logits

@@ -1,0 +1,157 @@
+"""Every engine against transformers, on every architecture."""
+
+import random
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from transformers import AutoModelForCausalLM
+
+from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.logits import kl_divergence
+from edgewise_core.testing import all_logits, check_engine
+from edgewise_xpu_gen import Options, Prompt, Sampling, layout, load
+from edgewise_xpu_gen.folder import Converted, place
+from edgewise_xpu_gen.quantise import quantise
+from tiny_models import reference_logits
+from xpu_models import VARIANTS, edit_json, greedy_tokens
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TOKENS = random.Random(0).choices(range(320), k=700)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_unquantised_matches_transformers(name, checkpoint, loaded):
+    model, generator = checkpoint(name)[1], loaded(name, 32)
+    check_engine(generator.engine, reference_logits(model), atol=1e-4)
+    result = generator.generate("What is AI?", Options(n_predict=12, ignore_eos=True))
+    assert result.tokens == greedy_tokens(model, result.prompt_tokens, 12)
+
+
+@pytest.mark.parametrize(("name", "length"), [("llama", 700), ("moonlight", 300)])
+def test_long_sequences_cross_the_blocks_of_the_cache(name, length, checkpoint, loaded):
+    expected = reference_logits(checkpoint(name)[1])(TOKENS[:length])
+    got = all_logits(loaded(name, 32).engine, TOKENS[:length])
+    np.testing.assert_allclose(got, expected, atol=3e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "odd-sizes", "moonlight", "deepseek-grouped"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_matches_its_weights_in_float32(name, bits, converted, loaded, tmp_path):
+    exact = load(expand(converted(name, bits), tmp_path / "wide"), engine="openvino", device="cpu")
+    expected = all_logits(exact.engine, TOKENS[:64])
+    got = all_logits(loaded(name, bits).engine, TOKENS[:64])
+    # Activations are rounded too. The median, because a near tie in a router may go either way.
+    assert np.median(kl_divergence(expected, got)) < 0.006
+
+
+def expand(folder, target):
+    """A 32-bit folder of the very values that a quantised one holds."""
+    model = Converted(folder)
+    index, size = place(model.inventory, 32)
+    shutil.copytree(folder, target)
+    edit_json(target / "xpu-gen.json", bits=32, weights=index)
+    with (target / "weights.bin").open("wb") as file:
+        for name, weight in model.inventory.weights.items():
+            file.seek(index[name][0])
+            if weight.columns is None:
+                file.write(model.vector(weight))
+            else:
+                file.write(quantise(layout.values(*model.blocks(weight)), 32))
+        file.truncate(size)
+    return target
+
+
+def test_quantised_meets_the_contract(loaded, engine_name):
+    check_engine(loaded("llama", 4).engine, atol=0.3)
+
+
+@pytest.mark.parametrize("bits", [4, 8, 32])
+def test_openvino_runs_only_the_routed_experts(bits, converted):
+    generator = load(converted("moonlight", bits), engine="openvino", device="cpu")
+    nodes = generator.engine.runner.compiled.get_runtime_model().get_ordered_ops()
+    kinds = Counter(node.get_rt_info()["layerType"].astype(str) for node in nodes)
+    assert kinds["GatherMatmul"] == 3 * 2
+
+
+@pytest.mark.parametrize("name", ["llama", "moonlight"])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=0.8, top_k=20, seed=3)])
+def test_a_batch_gives_each_prompt_its_own_tokens(name, sampling, loaded):
+    generator = loaded(name, 32)
+    sizes = [(1, 9), (150, 3), (7, 0), (40, 40), (2, 1), (200, 12), (33, 20)]
+    prompts = [Prompt("z?" * size, n_predict=count) for size, count in sizes]
+    options = Options(sampling=sampling, ignore_eos=True)
+    alone = [generator.generate(prompt, options) for prompt in prompts]
+    together = list(generator.generate_many(prompts, options, batch_size=3))
+    assert [len(result.tokens) for result in together] == [count for _, count in sizes]
+    assert [(r.tokens, r.text) for r in together] == [(r.tokens, r.text) for r in alone]
+
+
+def test_repeats_of_a_prompt_are_sampled_apart(loaded):
+    options = Options(sampling=Sampling(temperature=1), ignore_eos=True)
+    first, second = loaded("llama", 32).generate_many(["a", "a"], options)
+    assert first.tokens != second.tokens
+
+
+def test_a_batch_notices_that_another_call_took_its_cache(loaded):
+    generator = loaded("llama", 32)
+    results = generator.generate_many([Prompt("a", n_predict=1), "b"], Options(ignore_eos=True))
+    next(results)
+    generator.generate("c")
+    with pytest.raises(UsageError, match="Another call"):
+        next(results)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "start", "rows"),
+    [
+        ([], 0, 0),
+        ([320], 0, 1),
+        ([-1], 0, 1),
+        ([1], 4, 1),
+        ([1], -1, 1),
+        ([1], 0, 2),
+        ([1] * 257, 0, 1),
+    ],
+)
+def test_calls_outside_the_facts_are_refused(tokens, start, rows, loaded):
+    engine = loaded("llama", 32).engine
+    engine.forward([1, 2, 3], 0, 0)
+    with pytest.raises((UsageError, ModelError)):
+        engine.forward(tokens, start, rows)
+
+
+def test_a_folder_of_format_1_still_opens(engine_name):
+    folder = FIXTURES / "format-1"
+    got = all_logits(load(folder, engine=engine_name, device="cpu").engine, TOKENS[:8])
+    assert np.median(kl_divergence(np.load(FIXTURES / "format-1-logits.npy"), got)) < 0.002
+
+
+def test_an_optimum_export_runs_as_it_is():
+    generator = load(FIXTURES / "optimum-gpt2", device="cpu")
+    model = AutoModelForCausalLM.from_pretrained(FIXTURES / "optimum-gpt2-source")
+    assert generator.engine_name == "openvino"
+    assert generator.engine.facts.context_length == 512
+    check_engine(generator.engine, reference_logits(model), atol=0.01)
+    options = Options(n_predict=6, ignore_eos=True)
+    for result in generator.generate_many(["What is AI?", "The water"], options):
+        assert result.tokens == greedy_tokens(model, result.prompt_tokens, 6)
+
+
+@pytest.fixture(scope="module")
+def real_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return name, AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+
+
+@pytest.mark.parametrize(("bits", "bound"), [(4, 0.35), (8, 0.01)])
+def test_a_real_model_keeps_its_quality(bits, bound, real_model, engine_name):
+    name, model = real_model
+    generator = load(name, bits=bits, engine=engine_name, device="cpu")
+    result = generator.generate("What is the capital of France?")
+    assert "Paris" in result.text
+    tokens = result.prompt_tokens + result.tokens
+    got = all_logits(generator.engine, tokens)
+    assert kl_divergence(reference_logits(model)(tokens), got).mean() < bound
