@@ -1,0 +1,158 @@
+"""The three kinds of model, as the evaluation sees them. Nothing here imports torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from edgewise_core.backend import Model
+from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.hub import model_folder
+from edgewise_core.tokenizer_files import tokenizer_files
+from edgewise_et_eval.export.record import recorded_source
+from edgewise_et_eval.vocabulary import tokenizer_beside
+
+_TORCH_BYTES = 400 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class PteBackend:
+    path: Path
+    tokenizer: Path
+    ptd: Path | None = None
+    device_tokenizer: Path | None = None
+    """The file for ExecuTorch's C++ tokenizer and runner, if they are to be used."""
+    max_length: int | None = None
+    share: bool = True
+
+    @property
+    def source(self) -> str | None:
+        return recorded_source(self.path)
+
+    def files(self) -> list[Path]:
+        others = filter(None, (self.ptd, self.device_tokenizer))
+        return list(dict.fromkeys([self.path, *tokenizer_files(self.tokenizer), *others]))
+
+    def memory(self) -> int:
+        # XNNPACK repacks the weights, and the caches and logits are planned on top.
+        copies = 2 if self.device_tokenizer else 1
+        return _TORCH_BYTES + copies * int(2.5 * _size([self.path, *filter(None, [self.ptd])]))
+
+    def load(self, threads: int) -> Model:
+        from edgewise_et_eval.pte import load
+
+        return load(self, threads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgramBackend:
+    """A .pt2 file, as torch.export.save writes it."""
+
+    path: Path
+    tokenizer: Path
+    max_length: int | None = None
+    device: str = "auto"
+    source: None = None
+
+    def files(self) -> list[Path]:
+        return [self.path, *tokenizer_files(self.tokenizer)]
+
+    def memory(self) -> int:
+        return 2 * _TORCH_BYTES + 3 * _size([self.path])
+
+    def load(self, threads: int) -> Model:
+        from edgewise_et_eval.program import load
+
+        return load(self, threads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagerBackend:
+    """A Hugging Face folder, or a checkpoint with its `params`, before export."""
+
+    path: Path
+    tokenizer: Path
+    params: Path | None = None
+    source: str | None = None
+    flags: tuple[str, ...] = ()
+    """For the parser of ExecuTorch's export_llama."""
+    file_flags: Mapping[str, Path] = field(default_factory=dict)
+    max_length: int | None = None
+    device: str = "auto"
+    save_to: str | None = None
+
+    def files(self) -> list[Path]:
+        weights = [self.path, self.params] if self.params else self._folder_files()
+        tokenizer = tokenizer_files(self.tokenizer)
+        return list(dict.fromkeys([*weights, *tokenizer, *self.file_flags.values()]))
+
+    def memory(self) -> int:
+        # 16-bit weights become float32, beside the checkpoint and any quantised copy.
+        return 2 * _TORCH_BYTES + 5 * _size(self.files())
+
+    def load(self, threads: int) -> Model:
+        from edgewise_et_eval.eager import load
+
+        return load(self, threads)
+
+    def _folder_files(self) -> list[Path]:
+        return [self.path / "config.json", *sorted(self.path.glob("*.safetensors"))]
+
+
+def find_tokenizer(named: str | Path | None, model_file: Path) -> Path:
+    return tokenizer_files(named)[0] if named else tokenizer_beside(model_file)
+
+
+def open_file(
+    path: Path,
+    *,
+    tokenizer: str | Path | None = None,
+    tokenizer_bin: Path | None = None,
+    ptd: Path | None = None,
+    runner: bool = False,
+    max_length: int | None = None,
+    share: bool = True,
+    device: str = "auto",
+) -> PteBackend | ProgramBackend:
+    """`path` is a .pte or .pt2 file, or a folder with one .pte file in it."""
+    path = path.absolute()
+    if path.is_dir():
+        found = sorted(file for file in path.iterdir() if file.suffix.lower() == ".pte")
+        if len(found) != 1:
+            raise UsageError(f"{path} holds {len(found)} .pte files. Name the file itself.")
+        (path,) = found
+    for file in filter(None, (path, ptd, tokenizer_bin)):
+        if not file.is_file():
+            raise ModelError(f"There is no file {file}. Check the path.")
+    vocabulary = find_tokenizer(tokenizer or tokenizer_bin, path)
+    if path.suffix.lower() == ".pt2":
+        if ptd or runner or tokenizer_bin:
+            raise UsageError("--ptd, --runner and --tokenizer_bin have no meaning for a .pt2 file.")
+        return ProgramBackend(path=path, tokenizer=vocabulary, max_length=max_length, device=device)
+    if device == "cuda":
+        raise UsageError("A .pte file runs where it was lowered to. Drop --device.")
+    ptd = ptd or next(filter(Path.is_file, [path.with_suffix(".ptd")]), None)
+    device_tokenizer = tokenizer_bin or (vocabulary if runner else None)
+    return PteBackend(
+        path=path,
+        tokenizer=vocabulary,
+        ptd=ptd and ptd.absolute(),
+        device_tokenizer=device_tokenizer and device_tokenizer.absolute(),
+        max_length=max_length,
+        share=share,
+    )
+
+
+def hub_model(name: str, tokenizer: str | None) -> tuple[Path, Path, str]:
+    """A Hugging Face model's folder, its vocabulary, and the name to record as its source."""
+    folder = model_folder(name)
+    if not (folder / "config.json").is_file():
+        raise UsageError(
+            f"{name} has no config.json, so it is not a Hugging Face model. Give an exported file "
+            "with --pte, or a checkpoint with --checkpoint and --params."
+        )
+    source = str(folder) if Path(name).is_dir() else name
+    return folder, tokenizer_files(tokenizer or folder)[0], source
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)

@@ -1,0 +1,140 @@
+"""The et-eval command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from edgewise_core.command import notice
+from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
+from edgewise_et_eval import original_flags as original
+
+if TYPE_CHECKING:
+    from edgewise_core.backend import Backend
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class _Command(EvaluationCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, original.respell(args))
+
+
+@click.command(cls=_Command)
+@click.option(
+    "--pte",
+    "--pt2",
+    type=click.Path(path_type=Path),
+    help="The exported .pte file, or a .pt2 program.",
+)
+@click.option("--ptd", type=_FILE, help="Its weights, if they are in a file of their own.")
+@click.option(
+    "-t",
+    "--tokenizer",
+    "--tokenizer_path",
+    "--tokenizer-path",
+    help="A Hub id, folder, tokenizer.json, SentencePiece, tiktoken or llama2.c file. "
+    "Default: the one beside the model.",
+)
+@click.option("--runner", is_flag=True, help="Use ExecuTorch's C++ tokenizer and runner.")
+@click.option("--tokenizer_bin", "--tokenizer-bin", type=_FILE, help="--runner, with this file.")
+@evaluation_options(default_tasks="wikitext", aliases={"max_length": ["--max_seq_length"]})
+@click.option("--model", help="Evaluate this Hugging Face id or folder before export.")
+@click.option("-c", "--checkpoint", type=_FILE, help="Evaluate this .pth file before export.")
+@click.option("-p", "--params", type=_FILE, help="The checkpoint's params.json.")
+@original.original_options
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    default="auto",
+    help="Where a model runs before export. Default: CUDA if there is one.",
+)
+@click.option(
+    "--output_eager_checkpoint_file",
+    "save_to",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the state dict of the model after its source transforms.",
+)
+@click.version_option(package_name="edgewise-et-eval")
+def et_eval(**values: Any) -> None:
+    """Score an ExecuTorch language model on lm-eval tasks.
+
+    Give the exported file with --pte. To score a model before export, give --model, or
+    --checkpoint with --params, and eval_llama's flags for the source transforms.
+    """
+    from edgewise_core.evaluation.run import run
+
+    for flag, reason in original.REFUSED_FLAGS.items():
+        if original.take(values, [flag]):
+            raise click.UsageError(f"{flag.spellings[0]} has no meaning here: {reason}. Drop it.")
+    if unused := original.take(values, original.EXPORT_FLAGS):
+        notice(f"Ignoring {', '.join(unused)}: no meaning here, as nothing is exported.")
+    transforms = original.take(values, original.MODEL_FLAGS)
+    options = Options(**{name: values.pop(name) for name in Options.__dataclass_fields__})
+    choose = _exported if values["pte"] else _before_export
+    run(choose(options, transforms, **values), options, piped=_lines)
+
+
+def _lines(results: dict[str, Any]) -> str:
+    return "\n".join(f"{task}: {metrics}" for task, metrics in results["results"].items())
+
+
+def _exported(options: Options, transforms: dict[str, Any], pte: Path, **values: Any) -> "Backend":
+    from edgewise_et_eval.backends import open_file
+
+    others = {f"--{name}": values.pop(name) for name in ("model", "checkpoint", "params")}
+    others["--output_eager_checkpoint_file"] = values.pop("save_to")
+    if unused := [*transforms, *(flag for flag, value in others.items() if value)]:
+        notice(f"Ignoring {', '.join(unused)}: no meaning with --pte, as the file settles them.")
+    return open_file(pte, max_length=options.max_length, share=options.share, **values)
+
+
+def _before_export(
+    options: Options,
+    transforms: dict[str, Any],
+    *,
+    model: str | None,
+    checkpoint: Path | None,
+    params: Path | None,
+    tokenizer: str | None,
+    device: str,
+    save_to: Path | None,
+    **for_files: Any,
+) -> "Backend":
+    from edgewise_et_eval.backends import EagerBackend, find_tokenizer, hub_model
+
+    if unused := [f"--{name}" for name, value in for_files.items() if value]:
+        notice(f"Ignoring {', '.join(unused)}: no meaning without --pte.")
+    source = None
+    if checkpoint and params:
+        if model and model not in original.ARCHITECTURES:
+            raise click.UsageError(
+                f"With --checkpoint, --model names one of {', '.join(original.ARCHITECTURES)}."
+            )
+        transforms |= {"--model": model} if model else {}
+        path = checkpoint.absolute()
+        vocabulary = find_tokenizer(tokenizer, path)
+    elif checkpoint or params or (model in original.ARCHITECTURES and not Path(model).is_dir()):
+        raise click.UsageError(
+            "Give both --checkpoint and --params, or give --model a Hugging Face id or folder. "
+            "Random weights have no score."
+        )
+    elif model:
+        path, vocabulary, source = hub_model(model, tokenizer)
+    else:
+        raise click.UsageError("Name a model with --pte, --model, or --checkpoint and --params.")
+    flags, file_flags = original.exporter_arguments(transforms)
+    backend = EagerBackend(
+        path=path,
+        tokenizer=vocabulary,
+        params=params and params.absolute(),
+        source=source,
+        flags=flags,
+        file_flags=file_flags,
+        max_length=options.max_length,
+        device=device,
+        save_to=str(save_to.absolute()) if save_to else None,
+    )
+    if save_to and save_to.exists() and any(map(save_to.samefile, backend.files())):
+        raise click.UsageError(f"{save_to} is one of the model's own files. Save to another name.")
+    return backend

@@ -1,0 +1,1 @@
+"""From a Hugging Face model to an XNNPACK .pte file."""

@@ -1,0 +1,67 @@
+"""The et-export command."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+from edgewise_core.command import Command, notice
+
+
+@click.command(cls=Command)
+@click.argument("model")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="model.pte",
+    show_default=True,
+    help="The .pte file to write. The tokenizer goes beside it.",
+)
+@click.option(
+    "--quantize",
+    type=click.Choice(["8da4w", "none"], case_sensitive=False),
+    default="8da4w",
+    show_default=True,
+    help="8-bit dynamic activations and 4-bit weights, or float32.",
+)
+@click.option("-G", "--group-size", type=int, help="Weights to a scale.  [default: 32]")
+@click.option(
+    "--max-length",
+    type=click.IntRange(8),
+    help="The context, in tokens.  [default: 2048, or the model's own if less]",
+)
+@click.option(
+    "--max-call",
+    type=click.IntRange(4),
+    help="The most tokens in one call; fewer take less memory.  [default: the context, less 1]",
+)
+@click.option(
+    "--logits",
+    type=click.Choice(["all", "last"], case_sensitive=False),
+    default="all",
+    show_default=True,
+    help="For every token, which scores fastest, or for the last, which takes less memory.",
+)
+@click.option("--force", is_flag=True, help="Replace the output if it exists.")
+@click.version_option(package_name="edgewise-et-eval")
+def et_export(model: str, output: Path, force: bool, **options: Any) -> None:
+    """Export MODEL, a Hugging Face id or folder, to an XNNPACK .pte file.
+
+    It takes Llama, Mistral, SmolLM, Qwen2 and Qwen3 models.
+    """
+    if output.suffix.lower() != ".pte":
+        raise click.UsageError(f"The output is {output}; give a name that ends in .pte.")
+    if output.exists() and not force:
+        raise click.UsageError(f"{output} exists. Give another name, or --force to replace it.")
+    if options["quantize"] == "none" and options["group_size"] is not None:
+        raise click.UsageError("--group-size has no meaning with --quantize none.")
+    # The export libraries log hundreds of lines that are meant for their own developers.
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    notice(f"Loading {model}")
+    from edgewise_et_eval.export.write import export
+
+    export(model, output, tell=notice, **options)

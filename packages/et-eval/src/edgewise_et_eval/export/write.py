@@ -1,0 +1,121 @@
+"""The whole export: convert, lower, check, and write the file with its tokenizer."""
+
+import filecmp
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.files import staged
+from edgewise_core.hub import model_folder
+from edgewise_core.tokenizer import check_size
+from edgewise_core.tokenizer_config import CONFIG_FILES
+from edgewise_core.tokenizer_files import VOCABULARY_FILES, load_tokenizer, tokenizer_files
+from edgewise_et_eval.engine import CalleeEngine
+from edgewise_et_eval.export.lower import Recipe, lower
+from edgewise_et_eval.export.record import write_record
+from edgewise_et_eval.huggingface import Converted, convert
+from edgewise_et_eval.probes import prove
+from edgewise_et_eval.runtime import PteFile
+from edgewise_et_eval.vocabulary import own_tokenizer_folder
+
+
+def export(
+    model: str,
+    output: Path,
+    *,
+    quantize: str = "8da4w",
+    group_size: int | None = None,
+    max_length: int | None = None,
+    max_call: int | None = None,
+    logits: str = "all",
+    tell: Callable[[str], None] = lambda _: None,
+) -> None:
+    folder = model_folder(model)
+    source = convert(folder, max_length)
+    tokenizer = load_tokenizer(folder)
+    check_size(tokenizer, source.params["vocab_size"], f"Put the right one in {folder}.")
+    group_size = None if quantize == "none" else _group_size(source, group_size)
+    # torch.export cannot make a call as long as the cache.
+    max_call = min(max_call or source.length, source.length - 1)
+    metadata = {
+        # The C++ runner cuts a prompt into calls of this length, so it must be the true bound.
+        "get_max_seq_len": max_call,
+        "get_max_context_len": source.length,
+        "get_n_layers": source.params["n_layers"],
+        "get_vocab_size": source.params["vocab_size"],
+        "get_bos_id": tokenizer.bos_id,
+        "get_eos_ids": sorted(tokenizer.stop_ids) or None,
+        "use_kv_cache": True,
+        "use_sdpa_with_kv_cache": True,
+        "enable_dynamic_shape": True,
+    }
+    recipe = Recipe(
+        group_size=group_size,
+        max_call=max_call,
+        all_rows=logits == "all",
+        metadata={name: value for name, value in metadata.items() if value is not None},
+    )
+    form = "{desc:20} {bar} {n}/{total} [{elapsed}]"
+    with (
+        staged(output) as path,
+        tqdm(total=4 + source.params["n_layers"], bar_format=form, leave=False) as bar,
+    ):
+
+        def step(name: str) -> None:
+            bar.update()
+            bar.set_description_str(name)
+
+        with path.open("wb") as file:
+            lower(source, recipe, step).write_to_file(file)
+        prove(CalleeEngine(PteFile(path).callee(None)))
+    beside = _copy_tokenizer(tokenizer_files(folder), output)
+    origin = str(folder) if Path(model).is_dir() else model
+    write_record(output, source=origin, quantize=quantize, group_size=group_size)
+    tell(
+        f"Every linear layer has 4-bit weights in groups of {group_size}; the embedding table and "
+        "the norms are float32."
+        if group_size
+        else "All weights are float32."
+    )
+    size = output.stat().st_size / 1e6
+    tell(f"Wrote {output} ({size:.0f} MB, context {source.length}); its tokenizer is in {beside}.")
+
+
+def _group_size(source: Converted, asked: int | None) -> int:
+    """Upstream skips in silence each layer whose width the group does not divide."""
+    widths = sorted({weight.shape[1] for weight in source.weights.values() if weight.ndim == 2})
+    # XNNPACK takes multiples of 32. The smallest loses the least.
+    fitting = [size for size in range(32, widths[0] + 1, 32) if not any(w % size for w in widths)]
+    if not fitting:
+        raise ModelError(
+            f"The model's layers are {widths} wide, and 4-bit weights need multiples of 32. "
+            "Use --quantize none."
+        )
+    if asked is not None and asked not in fitting:
+        raise UsageError(
+            f"Groups of {asked} do not fit layers that are {widths} wide. "
+            f"Use one of {fitting} for --group-size."
+        )
+    return asked or fitting[0]
+
+
+def _copy_tokenizer(files: list[Path], output: Path) -> Path:
+    """Beside the output, or in a folder of its own if another model's files are there."""
+    ours = {file.name: file for file in files}
+    present = [
+        path for n in (*VOCABULARY_FILES, *CONFIG_FILES) if (path := output.parent / n).exists()
+    ]
+    own_folder = own_tokenizer_folder(output)
+    clash = own_folder.exists() or not all(
+        path.name in ours and filecmp.cmp(path, ours[path.name], shallow=False) for path in present
+    )
+    folder = own_folder if clash else output.parent
+    for file in files:
+        with staged(folder / file.name) as path:
+            shutil.copyfile(file, path)
+    for name in {*VOCABULARY_FILES, *CONFIG_FILES} - set(ours):
+        (own_folder / name).unlink(missing_ok=True)  # left by the export that this one replaces
+    return folder

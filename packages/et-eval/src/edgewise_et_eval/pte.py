@@ -1,0 +1,56 @@
+"""Loading a .pte file in a worker."""
+
+from importlib.metadata import version
+
+from edgewise_core.backend import Model
+from edgewise_et_eval.backends import PteBackend
+from edgewise_et_eval.device_tokenizer import read_tokenizer
+from edgewise_et_eval.engine import CalleeEngine
+from edgewise_et_eval.probes import prove
+from edgewise_et_eval.runtime import PteFile
+from edgewise_et_eval.vocabulary import fit
+
+# Short calls keep their activations in the processor's cache, and the attention kernel works
+# through less of the masked triangle.
+_FASTEST_CALL = 64
+
+
+def load(backend: PteBackend, threads: int) -> Model:
+    file = PteFile(backend.path, backend.ptd)
+    engine = CalleeEngine(file.callee(backend.max_length))
+    tokenizer = read_tokenizer(backend.tokenizer, backend.device_tokenizer)
+    tokenizer, notices = fit(tokenizer, engine.facts.vocab_size, file.metadata)
+    notices += prove(engine)
+    if threads > 1:
+        file.set_threads(threads)
+    facts = engine.facts
+    widest = facts.max_call or 1
+    if facts.cached and backend.share:
+        engine.amend(max_call=max(engine.min_call, min(widest, _FASTEST_CALL)))
+    if widest > 1 and not facts.all_rows:
+        notices.append(
+            "The file gives logits for a call's last token only, so each scored token takes a "
+            "call. An export with full logits scores faster, perplexity most of all."
+        )
+    if facts.cached and file.context_length is None:
+        notices.append(
+            f"The file does not record the length of its cache, so {facts.context_length} is "
+            "taken. --max-length sets it."
+        )
+    generate = None
+    if backend.device_tokenizer:
+        from edgewise_et_eval.runner import RunnerLoop
+
+        # The runner cuts a prompt by get_max_seq_len, which upstream sets one too high.
+        bound = engine.callee.inputs[0][0][1]
+        cuts_right = bound == 1 or file.metadata.get("get_max_seq_len") == [bound]
+        generate = RunnerLoop(backend, tokenizer, engine, None if cuts_right else bound)
+    return Model(
+        engine=engine,
+        tokenizer=tokenizer,
+        runtime="executorch",
+        version=version("executorch"),
+        settings={**engine.form(), "runner": generate is not None},
+        notices=notices,
+        generate=generate,
+    )

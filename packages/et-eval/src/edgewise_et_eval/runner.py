@@ -1,0 +1,90 @@
+"""Generation through ExecuTorch's C++ TextLLMRunner, the loop that an app ships."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from edgewise_core.cursor import Cursor
+from edgewise_core.decoding import Decoding, generate
+from edgewise_core.engine import Engine
+from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.sampling import Sampling
+from edgewise_core.tokenizer_files import FileTokenizer
+from edgewise_et_eval.backends import PteBackend
+from edgewise_et_eval.device_tokenizer import encode, load_native
+from edgewise_et_eval.runtime import native_log
+
+
+class RunnerLoop:
+    """A `Model.generate`. What the runner's bindings cannot carry goes through the engine, which
+    holds the same file and picks the same greedy tokens."""
+
+    def __init__(
+        self, backend: PteBackend, tokenizer: FileTokenizer, engine: Engine, longest: int | None
+    ) -> None:
+        assert backend.device_tokenizer is not None
+        self._backend, self._tokenizer, self._engine = backend, tokenizer, engine
+        self._native = load_native(backend.device_tokenizer)
+        self._longest = longest
+        marks = tokenizer.vocabulary.special_ids | tokenizer.stop_ids
+        self._marks = {tokenizer.decode([id_], special=True): id_ for id_ in marks}
+
+    def __call__(self, prompt: Sequence[int], state: Decoding, sampling: Sampling) -> str:
+        if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
+            raise UsageError(
+                "ExecuTorch's runner samples by temperature alone. Drop top_k, top_p and min_p, "
+                "or --runner."
+            )
+        text = self._from_runner(list(prompt), state, sampling.temperature)
+        if text is None:
+            list(generate(Cursor(self._engine), prompt, state))
+            return state.text
+        return text
+
+    @functools.cached_property
+    def _runner(self) -> Any:
+        from executorch.extension.llm.runner import TextLLMRunner
+
+        backend = self._backend
+        data = str(backend.ptd) if backend.ptd else None
+        return TextLLMRunner(str(backend.path), str(backend.device_tokenizer), data)
+
+    def _from_runner(self, prompt: list[int], state: Decoding, temperature: float) -> str | None:
+        from executorch.extension.llm.runner import GenerationConfig
+
+        # The runner takes text, so it must be text that it will turn into these very ids.
+        bos_count = int(prompt[:1] == list(self._tokenizer.vocabulary.before))
+        source = self._tokenizer.decode(prompt[bos_count:], special=True)
+        if encode(self._native, source, bos_count) != prompt:
+            return None
+        if self._longest is not None and len(prompt) > self._longest:
+            return None
+        text, done = "", not state.budget
+
+        def take(piece: str) -> None:
+            nonlocal text, done
+            mark = self._marks.get(piece)
+            if not done and mark is None:
+                text += piece
+                cuts = [text.index(stop) for stop in state.stop_strings if stop in text]
+                text, done = text[: min(cuts, default=None)], bool(cuts)
+            if done := done or mark in state.stop_ids:
+                self._runner.stop()
+
+        config = GenerationConfig(
+            max_new_tokens=state.budget, temperature=temperature, echo=False, num_bos=bos_count
+        )
+        try:
+            with native_log() as lines:
+                self._runner.reset()
+                self._runner.generate(source, config, take)
+        except UnicodeDecodeError:
+            # The bindings cannot pass on a token that is part of a character.
+            return text if done else None
+        except RuntimeError as error:
+            reason = next((line for line in lines if line.startswith("[")), "no reason was given")
+            raise ModelError(
+                f"ExecuTorch's runner cannot run this file ({reason}). Drop --runner to generate "
+                "through the module API."
+            ) from error
+        return text

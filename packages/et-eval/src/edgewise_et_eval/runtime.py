@@ -1,0 +1,193 @@
+"""ExecuTorch's native runtime: loading a .pte file, and its failures in words."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import io
+import os
+import re
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from edgewise_core.errors import ModelError
+from edgewise_et_eval.engine import Callee
+
+_TYPES = {3: torch.int32, 4: torch.int64, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
+_METADATA = ("get_max_context_len", "get_max_seq_len", "get_bos_id", "get_eos_id", "get_eos_ids")
+
+
+@functools.cache
+def native() -> Any:
+    """The bindings, with the LLM and quantised kernels registered.
+
+    The Python modules that upstream loads these through import its whole compiler and torch's,
+    which takes several times as long as torch itself.
+    """
+    names = [f"executorch.extension.pybindings.{name}" for name in ("_C", "_portable_lib")]
+    bindings = importlib.import_module(next(filter(importlib.util.find_spec, names)))
+    root = Path(str(bindings.__file__)).parents[2]
+    for pattern in (
+        "extension/llm/custom_ops/*custom_ops_aot_lib.*",
+        "kernels/quantized/*quantized_ops_aot_lib.*",
+    ):
+        for library in root.glob(pattern):
+            torch.ops.load_library(library)
+    return bindings
+
+
+@contextlib.contextmanager
+def native_log() -> Iterator[list[str]]:
+    """Take what native code writes to stderr; the list holds its lines after the block."""
+    lines: list[str] = []
+    # The bindings send some of it through sys.stderr.
+    with tempfile.TemporaryFile() as log, contextlib.redirect_stderr(io.StringIO()) as text:
+        saved = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield lines
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            log.seek(0)
+            lines += (text.getvalue() + log.read().decode(errors="replace")).splitlines()
+
+
+def check_header(path: Path, kind: str) -> None:
+    """Refuse a file of another kind, or one shorter than its header says."""
+    with path.open("rb") as file:
+        head = file.read(48).ljust(48, b"\0")
+    if head[4:6] != {".pte": b"ET", ".ptd": b"FT"}[kind]:
+        raise ModelError(
+            f"{path} is not an ExecuTorch {kind} file: it lacks the header. Name the file that "
+            "the export wrote; if this one came from Git, fetch it with Git LFS."
+        )
+    magic, length, *sizes = struct.unpack_from("<4sI4Q", head, 8)
+    if magic == b"FH01":
+        expected = sizes[2] + sizes[3]
+    elif magic == b"eh00":
+        expected = max(sizes[0], sizes[1] + sizes[2] if length >= 32 else 0)
+    else:
+        return
+    if (size := path.stat().st_size) < expected:
+        raise ModelError(
+            f"{path} is cut short: it has {size:,} of its {expected:,} bytes. "
+            "Copy or export it again."
+        )
+
+
+class PteFile:
+    """A loaded .pte file. Each process may hold one, since the thread pool is global."""
+
+    _module: Any
+
+    def __init__(self, path: Path, data: Path | None = None) -> None:
+        self.path, self._data = path, data
+        check_header(path, ".pte")
+        if data:
+            check_header(data, ".ptd")
+        bindings = native()
+        with self._in_words():
+            # The module loader verifies nothing, and segfaults on damage.
+            level = bindings.Verification.InternalConsistency
+            bindings._load_program(str(path), program_verification=level)
+        self.set_threads(1)
+        with self._in_words():
+            self.methods = sorted(self._module.method_names())
+            self.metadata = {
+                name: _integers(self._module.run_method(name, []))
+                for name in _METADATA
+                if name in self.methods
+            }
+
+    @property
+    def context_length(self) -> int | None:
+        # optimum-executorch has the second only, and means the size of the cache by it.
+        stated = self.metadata.get("get_max_context_len") or self.metadata.get("get_max_seq_len")
+        return stated[0] if stated else None
+
+    def set_threads(self, count: int) -> None:
+        self._module = None  # its delegates point to the pool
+        with native_log():
+            native()._unsafe_reset_threadpool(count)
+        # torch only makes the inputs. Its idle threads would spin against the runtime's.
+        torch.set_num_threads(1)
+        self.reload()
+
+    def reload(self) -> None:
+        # Unlike those of a runtime.Program, this module's methods do not share their memory.
+        self._module = None
+        with self._in_words():
+            data = str(self._data) if self._data else None
+            self._module = native()._load_for_executorch(str(self.path), data_path=data)
+
+    def callee(self, fallback_context: int | None) -> Callee:
+        if "forward" not in self.methods:
+            raise ModelError(
+                f"{self.path} has no `forward` method, only {', '.join(self.methods)}. "
+                "Give the file of a text-only language model."
+            )
+        with self._in_words():
+            meta = self._module.method_meta("forward")
+            tensors = map(meta.input_tensor_meta, range(meta.num_inputs()))
+            inputs = [(tuple(tensor.sizes()), _TYPES.get(tensor.dtype())) for tensor in tensors]
+        widest = inputs[0][0][-1] if inputs and inputs[0][0] else 0
+        context = (len(inputs) == 2 and (self.context_length or fallback_context)) or widest
+        callee = Callee(run=self._forward, reset=self.reload, inputs=inputs, context_length=context)
+        if context < 2:
+            raise ModelError(
+                f"{self.path} does not record the length of its cache. Give it with --max-length."
+            )
+        return callee
+
+    def _forward(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+        try:
+            return self._module.forward(inputs, clone_outputs=False)[0]
+        except RuntimeError:
+            # Taking the log costs too much to do on every call, so fail again for the reason.
+            with self._in_words():
+                self._module.forward(inputs, clone_outputs=False)
+                raise
+
+    @contextlib.contextmanager
+    def _in_words(self) -> Iterator[None]:
+        try:
+            with native_log() as lines:
+                yield
+        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+            raise ModelError(self._explain(lines, error)) from error
+
+    def _explain(self, lines: list[str], error: Exception) -> str:
+        log = "\n".join(lines)
+        if missing := re.findall(r"Missing operator: \[\d+\] (\S+)", log):
+            return (
+                f"{self.path} needs operators that this build of ExecuTorch lacks: "
+                f"{', '.join(dict.fromkeys(missing))}. Export without them, or install a build "
+                "that has them."
+            )
+        if backend := re.search(r"Backend (\S+) is not (registered|available)", log):
+            return (
+                f"{self.path} was lowered to {backend[1]}, which this build of ExecuTorch cannot "
+                "run. Evaluate an XNNPACK export, or the model before export with --model."
+            )
+        if re.search(r"(?i)named.?data|external.?(data|constant)|constant data", log):
+            return f"{self.path} keeps its weights in another file. " + (
+                f"{self._data} does not hold them: give the .ptd of the same export."
+                if self._data
+                else "Name that file with --ptd."
+            )
+        reasons = [re.sub(r"^\[.*?\] *", "", line) for line in lines if line.strip()]
+        reason = reasons[0] if reasons else re.sub(r",? *(with )?error:? 0x.*", "", str(error))
+        return (
+            f"ExecuTorch cannot run {self.path} ({reason.strip('. ')}). The file is damaged, or "
+            "is from a newer ExecuTorch: copy or export it again."
+        )
+
+
+def _integers(outputs: list[Any]) -> list[int]:
+    return [int(n) for output in outputs for n in torch.as_tensor(output).flatten().tolist()]

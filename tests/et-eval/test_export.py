@@ -1,0 +1,104 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from edgewise_core.logits import kl_divergence
+from edgewise_core.testing import all_logits, check_engine
+from edgewise_core.tokenizer_files import tokenizer_files
+from edgewise_et_eval.backends import EagerBackend, open_file
+from edgewise_et_eval.export.cli import et_export
+from edgewise_et_eval.export.record import recorded_source
+from edgewise_et_eval.runtime import PteFile
+from et_models import CONTEXT, reference
+from tiny_models import save_tiny_model
+
+
+def run(*words):
+    return CliRunner().invoke(et_export, list(map(str, words)), catch_exceptions=False)
+
+
+def test_float32_matches_transformers(models):
+    backend = open_file(models.ours)
+    model = backend.load(1)
+    assert (model.notices, model.engine.facts.rewind) == ([], True)
+    check_engine(model.engine, reference(models.deep_source), atol=3e-4)
+    assert backend.source == str(models.deep_source)
+    assert backend.tokenizer == models.ours.with_name("tokenizer.json")
+    assert str(models.deep_source).encode() not in models.ours.read_bytes()
+    metadata = PteFile(models.ours).metadata
+    assert (metadata["get_bos_id"], metadata["get_eos_ids"]) == ([1], [2])
+
+
+def test_quantised_beside_another_models_files(tmp_path):
+    source = save_tiny_model(tmp_path / "source", "qwen2", num_hidden_layers=3)
+    (tmp_path / "config.json").write_text("{}")
+    result = run(source, "-o", tmp_path / "m.pte", "--max-length", CONTEXT, "--logits", "LAST")
+    assert result.exit_code == 0
+    assert "groups of 32" in result.stderr
+    assert (tmp_path / "config.json").read_text() == "{}"
+    backend = open_file(tmp_path / "m.pte")
+    assert backend.tokenizer == tmp_path / "m.tokenizer" / "tokenizer.json"
+
+    engine, tokens = backend.load(1).engine, list(range(10, 50))
+    assert (engine.facts.all_rows, engine.facts.rewind) == (False, True)
+    flags = ("-kv", "-qmode=8da4w", "-G=32")
+    eager = EagerBackend(path=source, tokenizer=tokenizer_files(source)[0], flags=flags).load(1)
+    got = all_logits(engine, tokens)
+    from_eager = kl_divergence(all_logits(eager.engine, tokens), got).mean()
+    from_source = kl_divergence(reference(source)(tokens), got).mean()
+    assert from_eager < from_source / 10
+
+
+@pytest.mark.parametrize(
+    ("settings", "words", "message"),
+    [
+        ({}, ["-G", "128"], "Use one of [32, 64]"),
+        ({"hidden_size": 48}, [], "--quantize none"),
+        ({"vocab_size": 100}, [], "do not belong together"),
+        ({}, ["--quantize", "none", "-G", "32"], "no meaning"),
+    ],
+)
+def test_refusals_leave_nothing_behind(tmp_path, settings, words, message):
+    result = run(save_tiny_model(tmp_path / "in", **settings), "-o", tmp_path / "m.pte", *words)
+    assert result.exit_code in (1, 2)
+    assert message in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_an_existing_file_is_kept(models, tmp_path):
+    (tmp_path / "m.pte").write_text("mine")
+    assert "--force" in run(models.source, "-o", tmp_path / "m.pte").stderr
+    assert (tmp_path / "m.pte").read_text() == "mine"
+
+
+def test_missing_weights_are_not_made_up(models, tmp_path):
+    source = shutil.copytree(models.source, tmp_path / "in")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    assert "lacks 9 weights" in run(source, "-o", tmp_path / "m.pte").stderr
+
+
+def test_record_of_format_1_names_its_own_file_only(tmp_path):
+    (tmp_path / "m.pte").write_bytes(b"")
+    (tmp_path / "m.export.json").write_text(
+        '{"format": 1, "source": "org/name", "quantize": "8da4w", "group_size": 32, '
+        '"hash": "5df6e0e2761359d30a8275058e299fcc0381534545f55cf43e41983f5d4c9456"}'
+    )
+    assert recorded_source(tmp_path / "m.pte") == "org/name"
+    (tmp_path / "m.pte").write_bytes(b"another")
+    assert recorded_source(tmp_path / "m.pte") is None
+
+
+@pytest.mark.data
+def test_smollm2_matches_the_reference_scores(data_dir, et_eval, tmp_path):
+    options = ["--quantize", "none", "--max-length", 256]
+    assert run("HuggingFaceTB/SmolLM2-135M-Instruct", "-o", "m.pte", *options).exit_code == 0
+    task = ["--tasks", "arc_challenge", "--limit", 50, "--data-dir", data_dir]
+    samples = et_eval("--pte", "m.pte", *task).results["samples"]["arc_challenge"]
+    lines = (data_dir.parent / "reference" / "arc_challenge.jsonl").read_text().splitlines()
+    for sample, line in zip(samples, lines, strict=True):
+        got = [score for score, _ in sample["filtered_resps"]]
+        np.testing.assert_allclose(got, json.loads(line)["loglikelihoods"], atol=0.002, rtol=0)

@@ -1,0 +1,76 @@
+"""ExecuTorch's C++ tokenizers and runner."""
+
+import io
+
+import pytest
+import sentencepiece
+from pytorch_tokenizers import Llama2cTokenizer
+
+from edgewise_core.cursor import Cursor
+from edgewise_core.decoding import Decoding, generate
+from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.sampling import Sampling
+from edgewise_et_eval.backends import open_file
+from edgewise_et_eval.device_tokenizer import read_tokenizer
+from tiny_models import VOCAB_SIZE
+
+PROMPTS = ["The water", "One two three", "What is the capital of France?", "the sun", "is", "air"]
+
+
+@pytest.fixture(scope="module")
+def llama2c(tmp_path_factory):
+    """A llama2.c file, with the SentencePiece file that it was made from beside it."""
+    folder, model = tmp_path_factory.mktemp("llama2c"), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([" ".join(PROMPTS)] * 9),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=VOCAB_SIZE,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    Llama2cTokenizer(str(folder / "tokenizer.model")).export(str(folder / "tokenizer.bin"))
+    return folder / "tokenizer.bin"
+
+
+def test_llama2c_equals_sentencepiece(llama2c):
+    ours, source = read_tokenizer(llama2c), read_tokenizer(llama2c.with_suffix(".model"))
+    assert (ours.vocab_size, ours.bos_id, ours.eos_id) == (VOCAB_SIZE, 1, 2)
+    for text in [*PROMPTS, "", "the 中 é"]:
+        assert ours.encode(text) == source.encode(text)
+        assert ours.decode(ours.encode(text)) == text
+
+
+def test_a_cut_llama2c_file_is_refused(llama2c, tmp_path):
+    (tmp_path / "tokenizer.bin").write_bytes(llama2c.read_bytes()[:-3])
+    with pytest.raises(ModelError, match="cannot be read"):
+        read_tokenizer(tmp_path / "tokenizer.bin")
+
+
+def state(model, budget=3, stops=()):
+    tokenizer = model.tokenizer
+    return Decoding(budget, stop_ids=tokenizer.stop_ids, stop_strings=stops, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("form", ["ours", "last", "llama2c"])
+def test_runner_generates_what_the_module_does(models, llama2c, form):
+    path = models.pte("last") if form == "last" else models.ours
+    model = open_file(path, runner=True, tokenizer_bin=llama2c if form == "llama2c" else None).load(
+        1
+    )
+    by_runner = 0
+    for text in [*PROMPTS, *(f"{a} {b}" for a in PROMPTS for b in PROMPTS)]:
+        prompt, want, used = model.tokenizer.encode(text), state(model, 2), state(model, 2)
+        list(generate(Cursor(model.engine), prompt, want))
+        got = model.generate(prompt, used, Sampling())
+        assert got.lstrip(" ") == want.text.lstrip(" ")
+        if not used.tokens and got.strip():
+            by_runner += 1
+            stop = got.strip()[-1]
+            cut = model.generate(prompt, state(model, 9, [stop]), Sampling())
+            assert cut == got[: got.index(stop)]
+    # A random model often picks half a character, which only the module API can return.
+    assert by_runner >= 2
+    with pytest.raises(UsageError, match="temperature alone"):
+        model.generate(prompt, state(model), Sampling(temperature=1, top_k=3))

@@ -1,0 +1,104 @@
+"""Tiny ExecuTorch models of every form, each made once and only when a test asks for it."""
+
+import functools
+import json
+import shutil
+
+import torch
+from executorch.examples.models.llama import export_llama_lib
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.extension.llm.export.config.llm_config import LlmConfig
+from transformers import AutoModelForCausalLM
+
+from edgewise_et_eval.export.write import export
+from edgewise_et_eval.huggingface import convert
+from tiny_models import reference_logits, save_tiny_model
+
+CONTEXT = 64
+WINDOW = 8
+_KV = "-kv --use_sdpa_with_kv_cache"
+UPSTREAM = {
+    "last": f"{_KV} --max_seq_length 8",
+    "static": "-kv --disable_dynamic_shape",
+    "no_cache": "--generate_full_logits",
+    "no_cache_static": "--generate_full_logits --disable_dynamic_shape",
+    "sliding": f"{_KV} --generate_full_logits --max_seq_length {2 * WINDOW} "
+    f"--local_global_attention [{WINDOW}]",
+}
+
+
+def reference(folder):
+    return reference_logits(AutoModelForCausalLM.from_pretrained(folder))
+
+
+def write_pte(path, module, example, shapes=None, external=False, **metadata):
+    program = torch.export.export(module, example, dynamic_shapes=shapes)
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge(program, constant_methods=metadata or None, compile_config=config)
+    lowered = edge.to_executorch(ExecutorchBackendConfig(external_constants=external))
+    path.write_bytes(lowered.buffer)
+    lowered.write_tensor_data_to_file(str(path.parent))
+    return path
+
+
+class _PositionPerToken(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, cache_position):
+        return self.model(input_ids, {"input_pos": cache_position})
+
+
+class Models:
+    def __init__(self, root):
+        self.root = root
+        self.source = save_tiny_model(root / "source", num_hidden_layers=1)
+        converted = convert(self.source, CONTEXT)
+        self.checkpoint, self.params = root / "model.pth", root / "params.json"
+        torch.save(converted.weights, self.checkpoint)
+        self.params.write_text(json.dumps(converted.params))
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(self.source / name, root)
+
+    def upstream_config(self, flags):
+        words = [
+            *("-c", str(self.checkpoint), "-p", str(self.params)),
+            *f"--max_seq_length {CONTEXT} --max_context_length {CONTEXT} {flags}".split(),
+        ]
+        return LlmConfig.from_args(export_llama_lib.build_args_parser().parse_args(words))
+
+    @functools.cache  # noqa: B019
+    def pte(self, form):
+        """One of UPSTREAM, by upstream's own exporter; or "positions" or "fixed_chunks"."""
+        path = self.root / f"{form}.pte"
+        if form in UPSTREAM:
+            config = self.upstream_config(UPSTREAM[form])
+            config.export.output_name = str(path)
+            export_llama_lib.export_llama(config)
+            return path
+        # optimum-executorch's inputs and metadata.
+        config = self.upstream_config("-kv --disable_dynamic_shape --generate_full_logits")
+        model = _PositionPerToken(export_llama_lib._prepare_for_llama_export(config).model.eval())
+        count = torch.export.Dim("count", max=16)
+        shapes = ({1: count}, {0: count}) if form == "positions" else None
+        example = (torch.ones(1, 5, dtype=torch.long), torch.arange(5))
+        with torch.no_grad():
+            return write_pte(path, model, example, shapes, get_max_seq_len=CONTEXT, get_eos_id=2)
+
+    @functools.cached_property
+    def deep_source(self):
+        """Three layers, so that the linker alternates; the second has no rotary embeddings."""
+        return save_tiny_model(
+            self.root / "deep",
+            "smollm3",
+            num_hidden_layers=3,
+            no_rope_layers=[1, 0, 1],
+            rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
+        )
+
+    @functools.cached_property
+    def ours(self):
+        path = self.root / "ours" / "model.pte"
+        export(str(self.deep_source), path, quantize="none", max_length=CONTEXT, max_call=16)
+        return path
