@@ -10,6 +10,7 @@ from pathlib import Path
 
 from edgewise_core.files import cache_folder
 from edgewise_core.machine import cores
+from edgewise_core.worker import thread_limits
 from measure import compare, run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,6 +56,8 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "last"], default=[*ROWS, "last"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rival-threads", type=int, default=cores())
+    # More than one makes its attention kernel start threads inside threads.
+    parser.add_argument("--rival-torch-threads", type=int, default=1)
     parser.add_argument("--models", type=Path, default=cache_folder("benchmarks") / "et-eval")
     args = parser.parse_args()
     data = os.environ.get("EDGEWISE_DATA_DIR")
@@ -70,8 +73,9 @@ def main():
         def rival(words):
             command = [sys.executable, "-c", RIVAL, str(args.rival_threads), "--pte", full]
             command += ["-t", full.with_name("tokenizer.json"), f"--max_seq_length={LENGTH}"]
+            env = {**os.environ, **thread_limits(args.rival_torch_threads)}
             # The datasets library finds <org>/<name> in the working folder.
-            return run_command([*command, *words.split()], cwd=data)
+            return run_command([*command, *words.split()], cwd=data, env=env)
 
         print("| Row | et-eval | Rival | Ratio (range) |\n|---|---|---|---|")
         for row in args.rows:

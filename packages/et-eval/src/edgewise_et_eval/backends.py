@@ -1,5 +1,6 @@
 """The three kinds of model, as the evaluation sees them. Nothing here imports torch."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from edgewise_core.backend import Model
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.hub import model_folder
 from edgewise_core.tokenizer_files import tokenizer_files
+from edgewise_core.worker import thread_limits
 from edgewise_et_eval.export.record import recorded_source
 from edgewise_et_eval.vocabulary import tokenizer_beside
 
@@ -38,6 +40,9 @@ class PteBackend:
         return _TORCH_BYTES + copies * int(2.5 * _size([self.path, *filter(None, [self.ptd])]))
 
     def load(self, threads: int) -> Model:
+        # The attention kernel calls torch's BLAS from each of ExecuTorch's threads. If every one
+        # starts threads of its own, two are slower than one. BLAS reads this when it is loaded.
+        os.environ.update(thread_limits(1))
         from edgewise_et_eval.pte import load
 
         return load(self, threads)

@@ -10,9 +10,9 @@ from edgewise_et_eval.probes import prove
 from edgewise_et_eval.runtime import PteFile
 from edgewise_et_eval.vocabulary import fit
 
-# Short calls keep their activations in the processor's cache, and the attention kernel works
-# through less of the masked triangle.
-_FASTEST_CALL = 64
+# Longer calls fall out of the processor's cache and work through more of attention's masked
+# triangle; shorter ones starve the float32 matrix kernels.
+_FASTEST_CALL = 128
 
 
 def load(backend: PteBackend, threads: int) -> Model:

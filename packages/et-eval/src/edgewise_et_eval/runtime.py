@@ -115,8 +115,7 @@ class PteFile:
         self._module = None  # its delegates point to the pool
         with native_log():
             native()._unsafe_reset_threadpool(count)
-        # torch only makes the inputs. Its idle threads would spin against the runtime's.
-        torch.set_num_threads(1)
+        torch.set_num_threads(1)  # the kernels' BLAS calls are already inside the pool
         self.reload()
 
     def reload(self) -> None:
