@@ -37,7 +37,8 @@ def test_the_search_beats_plain_rounding():
     scale = np.take_along_axis(matrix, np.abs(matrix).argmax(1)[:, None], 1) / -8
     plain = np.clip(np.rint(matrix / scale), -8, 7) * scale
     searched = layout.values(quantise(matrix, 4), 4)
-    assert np.square(searched - matrix).sum() < 0.92 * np.square(plain - matrix).sum()
+    errors = [(np.abs(matrix) * np.square(m - matrix)).sum() for m in (searched, plain)]
+    assert errors[0] < 0.9 * errors[1]
 
 
 def weights(folder):

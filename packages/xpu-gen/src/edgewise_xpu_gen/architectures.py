@@ -14,9 +14,12 @@ _LATENT_EPS = 1e-6
 
 
 def decoder(ops: Operations[T], config: Config) -> T:
-    """From token ids to logits."""
+    """From token ids to logits.
+
+    Some matrices never go below 8 bits, as they lose the most quality for their size: those of the
+    vocabulary, attention's values, and a dense last layer's MLP.
+    """
     width = config.width
-    # The vocabulary's matrices cost much quality at 4 bits, for few of the bytes.
     table = replace(_matrix("model", {"embed_tokens": config.vocab_size}, width), min_bits=8)
     head = Weight("lm_head.weight", {"lm_head.weight": config.vocab_size}, width, 8)
     x = ops.embed(table)
@@ -32,7 +35,10 @@ def decoder(ops: Operations[T], config: Config) -> T:
         if config.mixture and index >= config.mixture.first_layer:
             h = _mixture(ops, h, f"{layer}.mlp", width, config.mixture)
         else:
-            h = _mlp(ops, h, f"{layer}.mlp", width, config.mlp_width, config.mlp_bias)
+            weights = _mlp_weights(f"{layer}.mlp", width, config.mlp_width)
+            if index == config.layers - 1:
+                weights = [replace(weight, min_bits=8) for weight in weights]
+            h = _mlp(ops, h, weights, config.mlp_bias)
         x = ops.add(x, h)
     x = ops.norm(ops.wanted(x), _vector("model.norm.weight", width), config.eps)
     return ops.linear(x, table if config.tied else head)
@@ -41,9 +47,10 @@ def decoder(ops: Operations[T], config: Config) -> T:
 def _attention(ops: Operations[T], x: T, module: str, config: Config) -> T:
     dim = config.rope_dim
     q_width, kv_width = config.heads * dim, config.kv_heads * dim
-    parts = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
-    qkv = _project(ops, x, _matrix(module, parts, config.width), config.qkv_bias)
-    q, k, v = ops.split(qkv, list(parts.values()))
+    qk_weight = _matrix(module, {"q_proj": q_width, "k_proj": kv_width}, config.width)
+    v_weight = replace(_matrix(module, {"v_proj": kv_width}, config.width), min_bits=8)
+    q, k = ops.split(_project(ops, x, qk_weight, config.qkv_bias), [q_width, kv_width])
+    v = _project(ops, x, v_weight, config.qkv_bias)
     if config.family == "qwen3":
         q = ops.norm(q, _vector(f"{module}.q_norm.weight", dim), config.eps)
         k = ops.norm(k, _vector(f"{module}.k_norm.weight", dim), config.eps)
@@ -83,8 +90,8 @@ def _latent_attention(ops: Operations[T], x: T, module: str, config: Config, lat
     return _project(ops, mixed, output, config.output_bias)
 
 
-def _mlp(ops: Operations[T], x: T, module: str, width: int, inner: int, bias: bool) -> T:
-    gate_up, down = _mlp_weights(module, width, inner)
+def _mlp(ops: Operations[T], x: T, weights: Sequence[Weight], bias: bool) -> T:
+    gate_up, down = weights
     return _project(ops, ops.swiglu(_project(ops, x, gate_up, bias)), down, bias)
 
 
@@ -102,13 +109,13 @@ def _mixture(ops: Operations[T], x: T, module: str, width: int, mixture: Mixture
     routed = ops.experts(x, experts)
     if not mixture.shared:
         return routed
-    inner = mixture.shared * mixture.width
-    return ops.add(routed, _mlp(ops, x, f"{module}.shared_experts", width, inner, False))
+    shared = _mlp_weights(f"{module}.shared_experts", width, mixture.shared * mixture.width)
+    return ops.add(routed, _mlp(ops, x, shared, False))
 
 
-def _mlp_weights(module: str, width: int, inner: int) -> tuple[Weight, Weight]:
+def _mlp_weights(module: str, width: int, inner: int) -> list[Weight]:
     gate_up = _matrix(module, {"gate_proj": inner, "up_proj": inner}, width)
-    return gate_up, _matrix(module, {"down_proj": width}, inner)
+    return [gate_up, _matrix(module, {"down_proj": width}, inner)]
 
 
 def _shape(config: Config, key_dim: int, value_dim: int) -> Attention:

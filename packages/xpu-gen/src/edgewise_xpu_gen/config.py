@@ -184,7 +184,7 @@ def _frequencies(values: _Values, dim: int) -> NDArray[np.float32]:
     plain = 1 / (rope.number("rope_theta") ** steps.astype(np.float64)).astype(np.float32)
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
-        share = 1.0
+        share: Any = 1.0
     elif kind == "linear":
         share = 1 / rope.number("factor")
     elif kind == "llama3":

@@ -8,12 +8,15 @@ from edgewise_xpu_gen.layout import GROUP, SCALE_BYTES, TILE, Bytes, Floats, blo
 
 # The codes that a group's largest value is tried at. Beyond -8 it is clipped, which gives the
 # other values a finer grid.
-_TARGETS = {4: np.linspace(-7, -9.25, 16, dtype=np.float32), 8: np.array([-127], np.float32)}
+_TARGETS = {4: np.linspace(-7, -8.75, 16, dtype=np.float32), 8: np.array([-127], np.float32)}
+# Errors in large values count for more. A plain least-squares fit clips them, and makes a worse
+# model than no search at all.
+_EVEN_WEIGHT = np.float32(0.4)
 
 
 def quantise(matrix: Floats, bits: int) -> Bytes:
     """The values must be finite. Raises ValueError if a scale does not fit float16."""
-    tiles, groups, _ = shape = block_shape(*matrix.shape, bits)
+    tiles, groups, _ = shape = block_shape(len(matrix), matrix.shape[1], bits)
     padded = np.zeros((tiles * TILE, groups * GROUP), np.float32)
     padded[: matrix.shape[0], : matrix.shape[1]] = matrix
     columns = np.ascontiguousarray(padded.reshape(tiles, TILE, -1).transpose(0, 2, 1))
@@ -33,7 +36,7 @@ def quantise(matrix: Floats, bits: int) -> Bytes:
 def _search(
     blocks: Floats, targets: Floats, bits: int, scales: Floats, words: NDArray[np.uint32]
 ) -> None:
-    """For each target, round, fit the scale by least squares, and keep the best fit.
+    """For each target, round, fit the scale by weighted least squares, and keep the best fit.
 
     Inner loops run over a tile's rows, which become the lanes of a vector.
     """
@@ -60,13 +63,15 @@ def _search(
                 peak[row] = value if abs(value) > abs(peak[row]) else peak[row]
         for target in targets:
             for row in range(lanes):
-                step[row] = target / peak[row] if abs(peak[row]) > 1e-20 else zero
+                step[row] = target / peak[row] if abs(peak[row]) > 1e-10 else zero
                 cross[row] = square[row] = zero
             for column in range(GROUP):
                 for row in range(lanes):
-                    code = min(max(np.rint(x[column, row] * step[row]), low), high)
-                    cross[row] += code * x[column, row]
-                    square[row] += code * code
+                    value = x[column, row]
+                    code = min(max(np.rint(value * step[row]), low), high)
+                    weight = abs(value) + _EVEN_WEIGHT * abs(peak[row])
+                    cross[row] += weight * code * value
+                    square[row] += weight * code * code
             for row in range(lanes):
                 fit = cross[row] / square[row]
                 if fit * cross[row] > best[row]:

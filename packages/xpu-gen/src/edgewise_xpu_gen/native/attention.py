@@ -20,7 +20,7 @@ PART_HEADER = 64
 
 
 @kernel
-def _rotate(op: Record, head: int, rotation: int, scale: float, out: int) -> None:
+def _rotate(op: Record, head: int, rotation: int, scale: np.float32, out: int) -> None:
     plain, half = 4 * (op.key_dim - 2 * op.pairs), 4 * op.pairs
     for at in range(0, plain, 4 * LANES):
         store(out + at, load(head + at) * splat(scale))

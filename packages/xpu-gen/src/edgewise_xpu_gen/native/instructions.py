@@ -56,6 +56,7 @@ STAGE = np.dtype(
         ("last", np.int64),
         ("wanted", np.int64),  # whether it runs on the wanted rows only
         ("copies", np.int64),  # rows for each token
+        ("joined", np.int64),  # whether the next stage may start before this one ends
         ("next_linear", np.int64),  # the instruction whose weights a waiting thread asks for
     ]
 )

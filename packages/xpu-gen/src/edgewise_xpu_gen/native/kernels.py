@@ -97,4 +97,4 @@ def swiglu(op: Record, x: int, y: int, out: int) -> None:
 def quantise(op: Record, x: int, out: int) -> None:
     for group in range((op.width + GROUP - 1) // GROUP):
         values = keep(load(x + 4 * GROUP * group), op.width - GROUP * group, 0)
-        simd.store_quantised(values, 1 << (op.bits - 1), out + simd.QUANTISED_BYTES * group)
+        simd.store_quantised(values, out + simd.QUANTISED_BYTES * group)

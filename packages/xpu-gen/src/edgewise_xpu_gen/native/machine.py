@@ -64,6 +64,7 @@ def execute(
     nothing that a pass writes.
     """
     run, threads = passes[0], len(counters) - 1
+    finished = due = 0
     for index in range(len(stages)):
         stage = stages[index]
         op = program[stage.first]
@@ -75,7 +76,7 @@ def execute(
         elif op.kind == kinds.ROUTE:
             tasks = 1
 
-        finished = 0
+        due += tasks
         for turn in range(threads):
             owner = (thread + turn) % threads
             taken = counters[owner].ctypes.data + 8 * index
@@ -103,6 +104,8 @@ def execute(
                     for step in range(stage.first, stage.last + 1):
                         _row(program[step], run, task, scratch)
 
+        if stage.joined:
+            continue
         done = counters[threads].ctypes.data + 8 * index
         if finished:
             simd.atomic_add(done, finished)
@@ -110,7 +113,7 @@ def execute(
         ahead = coming.weight
         ahead += _chunks(coming) * thread // threads * coming.task_tiles * coming.tile_bytes
         spins = 0
-        while simd.atomic_load(done) < tasks:
+        while simd.atomic_load(done) < due:
             if spins < _IDLE_BYTES // 512:
                 for line in range(0, 512, 64):
                     simd.prefetch(ahead + 512 * spins + line)
@@ -119,3 +122,4 @@ def execute(
             else:
                 simd.give_way()
             spins += 1
+        finished = due = 0

@@ -71,6 +71,7 @@ class Program:
         self._steps: list[dict[str, Any]] = []
         self._stages: list[dict[str, int]] = []
         self._alive: list[NDArray[Any]] = []
+        self._codes: dict[Rows, Rows] = {}
         self.vocab_size = 0
         self.frequencies: Floats = np.zeros(0, np.float32)
         self.page_bytes = 0
@@ -148,9 +149,12 @@ class Program:
             same = self._matrix(weight) == matrix | {"weight": address}
             _require(same and weight.columns == x.width, weight.name)
         if matrix["bits"] < 32:
-            codes = self._new(pieces(x.width, GROUP) * QUANTISED_BYTES // 4, x)
-            self._emit(kinds.QUANTISE, x, x=x, out=codes, width=x.width, bits=matrix["bits"])
-            x = codes
+            if x not in self._codes:
+                self._codes[x] = self._new(pieces(x.width, GROUP) * QUANTISED_BYTES // 4, x)
+                self._emit(kinds.QUANTISE, x, x=x, out=self._codes[x], width=x.width)
+            x = self._codes[x]
+        if self._steps[-1]["kind"] == kinds.LINEAR and self._steps[-1]["x"] == x:
+            self._stages[-1]["joined"] = 1
         out = self._new(weights[0].rows, x)
         self._emit(kinds.LINEAR, x, x=x, out=out, **matrix, **routed)
         return out

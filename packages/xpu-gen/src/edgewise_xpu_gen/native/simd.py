@@ -118,7 +118,7 @@ def _exp(b: Builder, x: Value) -> Value:
     return b.select(tiny, constant(0), b.fmul(series, b.bitcast(power, FLOATS)))
 
 
-def _quantise(b: Builder, x: Value, zero: Value, address: Value) -> None:
+def _quantise(b: Builder, x: Value, address: Value) -> None:
     # As integers, so that a NaN is the largest and reaches the logits through the scale.
     sizes = b.and_(b.bitcast(x, INTS), filled(INTS, 2**31 - 1))
     peak = _fold(b, sizes, lambda b, x, y: b.select(b.icmp_signed(">", x, y), x, y))
@@ -127,7 +127,7 @@ def _quantise(b: Builder, x: Value, zero: Value, address: Value) -> None:
     codes = b.sub(b.bitcast(shifted, INTS), filled(INTS, 0x4B400000))
     write(b, address, b.trunc(codes, ir.VectorType(I8, LANES)))
     write(b, address, b.fmul(peak, F32(1 / 127)), LANES)
-    write(b, address, b.mul(_fold(b, codes, ir.IRBuilder.add), b.neg(zero)), LANES + 4)
+    write(b, address, b.mul(_fold(b, codes, ir.IRBuilder.add), I32(-8)), LANES + 4)
 
 
 def _store_half(b: Builder, address: Value, x: Value) -> None:
@@ -154,8 +154,8 @@ larger = emits(Vector, Vector, Vector)(_larger)
 largest = emits(types.float32, Vector)(lambda b, x: _fold(b, x, _larger))
 total = emits(types.float32, Vector)(lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
 exp = emits(Vector, Vector)(_exp)
-store_quantised = emits(types.void, Vector, types.int32, ADDRESS)(_quantise)
-"""Writes QUANTISED_BYTES: 32 int8 codes, their scale, and their sum times minus a weight's zero."""
+store_quantised = emits(types.void, Vector, ADDRESS)(_quantise)
+"""Writes QUANTISED_BYTES: 32 int8 codes, their scale, and their sum times -8."""
 QUANTISED_BYTES = LANES + 8
 
 floats = emits(types.CPointer(types.float32), ADDRESS)(lambda b, at: pointer(b, at, F32))

@@ -92,7 +92,8 @@ def _group(
     b: Builder, bits: int, block: Value, x: list[Value], totals: dict[int, list[Value]]
 ) -> None:
     """One block times one group of each row, for the tile's rows that start at the keys."""
-    offsets = [spread(b, read(b, row, I32, TILE + 4), _LANES) for row in x]
+    # What the codes' zero, 8 or 128, adds to each sum, negated.
+    offsets = [spread(b, b.shl(read(b, row, I32, TILE + 4), I32(bits - 4)), _LANES) for row in x]
     empty = [filled(_SHORTS if bits == 4 else _INTS, 0)] * len(x)
     sums = {first: list(offsets if _VNNI else empty) for first in totals}
     for step in range(8):

@@ -4,7 +4,9 @@ The nodes are laid out as in exported Hugging Face models, because OpenVINO find
 kernels, its sparse experts and the places for paged attention by matching those patterns.
 """
 
+import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,14 +20,17 @@ from edgewise_xpu_gen.ov.runtime import ov
 
 Node = Any
 op = ov.opset13
+# Rows unpacked at a time: few enough to stay in the processor's cache.
+_PIECE = 512
 
 
-def build(model: Converted) -> Any:
+def build(model: Converted, threads: int) -> Any:
     """A graph with paged attention, whose tokens may belong to any number of sequences."""
     from openvino._offline_transformations import paged_attention_transformation
 
-    graph = _Graph(model)
-    logits = decoder(graph, model.config)
+    with ThreadPoolExecutor(threads) as pool:
+        graph = _Graph(model, pool)
+        logits = decoder(graph, model.config)
     logits.output(0).set_names({"logits"})
     result = ov.Model([op.result(logits)], graph.sinks, list(graph.inputs.values()))
     paged_attention_transformation(result)
@@ -69,7 +74,8 @@ def _top(x: Node, count: int) -> Node:
 class _Graph:
     """Values are [batch, tokens, width]."""
 
-    def __init__(self, model: Converted) -> None:
+    def __init__(self, model: Converted, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
         self._model = model
         self._matrices: dict[str, Node] = {}
         self.sinks: list[Node] = []
@@ -92,7 +98,7 @@ class _Graph:
 
     def _matrix(self, weight: Weight) -> Node:
         if weight.name not in self._matrices:
-            self._matrices[weight.name] = self._stack([weight], slice(weight.rows), ())
+            self._matrices[weight.name] = self._stack([weight], slice(0, weight.rows), ())
         return self._matrices[weight.name]
 
     def _stack(self, weights: Sequence[Weight], rows: slice, lead: tuple[int, ...]) -> Node:
@@ -101,13 +107,24 @@ class _Graph:
         if bits == 32:
             plain = np.stack([layout.values(block, bits)[rows] for block in blocks])
             return op.constant(plain.reshape(*lead, *plain.shape[1:]))
-        unpacked = [layout.unpack(block, bits) for block in blocks]
-        codes, scales = (np.stack([pair[i][rows] for pair in unpacked]) for i in (0, 1))
-        shape = [*lead, *scales.shape[1:3]]
+        shape = [*lead, rows.stop - rows.start, blocks[0].shape[1]]
         kind = ov.Type.u4 if bits == 4 else ov.Type.u8
-        tensor = ov.Tensor(codes.ravel(), ov.Shape([*shape, layout.GROUP]), kind)
+        tensor = ov.Tensor(kind, ov.Shape([*shape, layout.GROUP]))
+        codes = tensor.data.view(np.uint8).reshape(len(blocks), *shape[-2:], -1)
+        scales = np.empty((*codes.shape[:-1], 1), np.float16)
+
+        def fill(piece: tuple[int, int]) -> None:
+            index, start = piece
+            offset, first = start % layout.TILE, start // layout.TILE
+            count, at = min(_PIECE, rows.stop - start), start - rows.start
+            tiles = blocks[index][first : layout.pieces(start + count, layout.TILE)]
+            for whole, part in zip((codes, scales), layout.unpack(tiles, bits), strict=True):
+                whole[index, at : at + count] = part[offset : offset + count]
+
+        starts = range(rows.start, rows.stop, _PIECE)
+        list(self._pool.map(fill, itertools.product(range(len(blocks)), starts)))
         zero = ov.op.Constant(kind, ov.Shape([]), [2 ** (bits - 1)])
-        x = op.convert(ov.op.Constant(tensor, shared_memory=False), np.float16)
+        x = op.convert(ov.op.Constant(tensor, shared_memory=True), np.float16)
         x = op.subtract(x, op.convert(zero, np.float16))
         x = op.multiply(x, op.constant(scales.reshape(*shape, 1)))
         x = op.reshape(x, _ints(*shape[:-1], shape[-1] * layout.GROUP), False)
@@ -211,9 +228,9 @@ class _Graph:
         shares = op.scatter_elements_update(zeros, chosen, shares, np.int64(1))
 
         copies = _reshape(op.tile(flat, _ints(count, 1)), count, -1, width)
-        gate = self._product(copies, self._stack(experts.gate_up, slice(inner), (count,)))
+        gate = self._product(copies, self._stack(experts.gate_up, slice(0, inner), (count,)))
         up = self._product(copies, self._stack(experts.gate_up, slice(inner, 2 * inner), (count,)))
-        down = self._stack(experts.down, slice(width), (count,))
+        down = self._stack(experts.down, slice(0, width), (count,))
         y = self._product(op.multiply(_silu(gate), up), down)
         lead = [_ints(count), op.gather(op.shape_of(x), _ints(0), 0), _ints(-1)]
         y = op.reshape(y, op.concat([*lead, _ints(width)], 0), False)

@@ -19,7 +19,8 @@ class PagedRunner:
     def __init__(self, model: Converted, device: str, threads: int) -> None:
         self._config = model.config
         with runtime.explained("load the model", _CURE):
-            self.compiled = _compile(model, device, threads)
+            network = graph.build(model, threads)
+            self.compiled = runtime.compile_model(network, device, threads, exact=model.bits == 32)
             self._request = self.compiled.create_infer_request()
         self._context = None if device == "CPU" else runtime.core().get_default_context(device)
         # Tokens in a block of the cache. Each plugin fixes its own.
@@ -94,7 +95,3 @@ class PagedRunner:
                 self._request.set_tensor(name, new)
                 self._caches[name] = new
         self._free += reversed(range(old_count, count))
-
-
-def _compile(model: Converted, device: str, threads: int) -> Any:
-    return runtime.compile_model(graph.build(model), device, threads, exact=model.bits == 32)
