@@ -21,10 +21,13 @@ import transformers
 from batcher_workload import BUDGETS, MODELS, make_prompts
 from edgewise_batcher import batch_inference, hf
 
-# Each rival's best batch on 48 prompts.
+# Each side's best batch of those tried, for up to 64 prompts and for more.
 SIDES = {
-    "t5": ["ours:64", "generate:48", "ct2:48"],
-    "smol": ["ours:64", "generate:16", "generate_batch:48", "ct2:48"],
+    "t5": ("ours:64 generate:48 ct2:48", "ours:128 generate:96 ct2:96"),
+    "smol": (
+        "ours:64 generate:48 generate_batch:48 ct2:24",
+        "ours:128 generate:48 generate_batch:48 ct2:48",
+    ),
 }
 
 
@@ -172,7 +175,7 @@ class Sides:
         return [result.sequences_ids[0] for result in results]
 
 
-def bench_model(name, counts, wanted, repeats):
+def bench_model(name, count, wanted, repeats):
     sides = Sides(name, any(side.startswith("ct2") for side in wanted))
     methods = {
         side: (getattr(sides, side.split(":")[0]), int(side.split(":")[1])) for side in wanted
@@ -181,16 +184,14 @@ def bench_model(name, counts, wanted, repeats):
         sides.budget = 3
         method(make_prompts(sides.tokenizer, 12), 12)
     sides.budget = BUDGETS[name]
-    for count in counts:
-        prompts = make_prompts(sides.tokenizer, count)
-        calls = {
-            side: functools.partial(method, prompts, batch)
-            for side, (method, batch) in methods.items()
-        }
-        outputs = report(f"{name}, {count} prompts", calls, repeats)
-        for label, rows in ("in", prompts), ("out", outputs):
-            sizes = list(map(len, rows))
-            print(f"Tokens {label}: {min(sizes)} to {max(sizes)}, {sum(sizes)} in all")
+    prompts = make_prompts(sides.tokenizer, count)
+    calls = {
+        side: functools.partial(method, prompts, batch) for side, (method, batch) in methods.items()
+    }
+    outputs = report(f"{name}, {count} prompts", calls, repeats)
+    for label, rows in ("in", prompts), ("out", outputs):
+        sizes = list(map(len, rows))
+        print(f"Tokens {label}: {min(sizes)} to {max(sizes)}, {sum(sizes)} in all")
 
 
 def main():
@@ -209,7 +210,9 @@ def main():
             for slots in 8, 64, 512:
                 bench_host(slots, args.repeats)
         else:
-            bench_model(part, args.prompts, args.sides or SIDES[part], args.repeats)
+            for count in args.prompts:
+                wanted = args.sides or SIDES[part][count > 64].split()
+                bench_model(part, count, wanted, args.repeats)
 
 
 if __name__ == "__main__":
