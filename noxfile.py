@@ -9,7 +9,7 @@ import nox
 nox.needs_version = ">=2025.2"
 nox.options.default_venv_backend = "uv|venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "types", "tests"]
+nox.options.sessions = ["lint", "types", "tests", "ipex", "packaging"]
 
 PROJECTS = {
     path.parent.name: tomllib.loads(path.read_text(encoding="utf-8"))
@@ -18,16 +18,17 @@ PROJECTS = {
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def install(session, *requirements):
+def install(session, *requirements, pinned=True):
     """Install at the tested versions, and never keep an earlier build of our own packages."""
-    env, options = {}, ["-c", "constraints.txt"]
+    options = ["-c", "constraints.txt"] if pinned else []
+    # Tests start many interpreters, and each would compile its imports again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    # uv does not read pip's settings, and this is where a CPU build of torch is offered.
+    if links := os.environ.get("PIP_FIND_LINKS"):
+        session.env["UV_FIND_LINKS"] = ",".join(links.split())
     if session.venv_backend == "uv":
-        # uv does not read pip's settings, and this is where a CPU build of torch is offered.
-        if links := os.environ.get("PIP_FIND_LINKS"):
-            env["UV_FIND_LINKS"] = ",".join(links.split())
-        options += ["--compile-bytecode"]
         options += [f"--reinstall-package={p['project']['name']}" for p in PROJECTS.values()]
-    session.install("--quiet", *options, *requirements, env=env)
+    session.install("--quiet", *options, *requirements)
 
 
 def with_extras(package):
@@ -41,12 +42,13 @@ def group(package, name):
 
 @nox.session
 def demo(session):
-    """Fetch a small model, export it to MNN at 4 bits, and evaluate it."""
-    install(session, "./packages/mnn-eval[export]")
+    """Fetch a small model, export it to MNN at 4 bits, and compare that with its source."""
+    install(session, "./packages/mnn-eval[export,reference]")
     model = Path("build/demo/int4")
     if not model.exists():
         session.run("mnn-export", DEMO_MODEL, "-o", model, "--bits", "4")
-    session.run("mnn-eval", "-m", model, "-d", "edgewise_quick", *session.posargs)
+    outputs = ["-o", "build/demo/results.json", "--report", "build/demo/report.html"]
+    session.run("mnn-eval", "-m", model, "-d", "edgewise_quick", "--reference", *outputs)
 
 
 @nox.session
@@ -54,7 +56,29 @@ def demo(session):
 def tests(session, package):
     """Test one package, installed alone."""
     install(session, with_extras(package), "pytest", "hypothesis", *group(package, "test"))
-    session.run("pytest", f"tests/{package}", *session.posargs)
+    session.run("pytest", f"tests/{package}", "-m", "not system", *session.posargs)
+
+
+@nox.session
+def system(session):
+    """The tests that need more than Python: Chromium, and `unshare` and `ip` on Linux."""
+    install(session, with_extras("core"), "pytest", "hypothesis", *group("core", "test"))
+    session.run("pytest", "tests/core", "-m", "system", *session.posargs)
+
+
+@nox.session
+def ipex(session):
+    """Test xpu-gen's ipex-llm engine, among the old libraries that it needs."""
+    requirements = ["-r", "tests/xpu-gen-ipex/requirements.txt", "./packages/xpu-gen"]
+    install(session, *requirements, "pytest", "hypothesis", pinned=False)
+    session.run("pytest", "tests/xpu-gen-ipex", *session.posargs)
+
+
+@nox.session
+def packaging(session):
+    """Install the packages as users do: from wheels and from a git URL, with pip and with uv."""
+    install(session, "pytest", "hypothesis", "nox", "pip", "uv")
+    session.run("pytest", "tests/packaging", *session.posargs)
 
 
 @nox.session
@@ -89,4 +113,7 @@ def build(session):
 def bench(session, package):
     """Time one package against its rivals. Nothing else should be running."""
     install(session, with_extras(package), "psutil", *group(package, "bench"))
+    session.run(
+        "python", "-m", "compileall", "-qq", session.virtualenv.location, success_codes=[0, 1]
+    )
     session.run("python", f"benchmarks/bench_{package.replace('-', '_')}.py", *session.posargs)

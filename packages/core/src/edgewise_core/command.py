@@ -1,5 +1,7 @@
 """The manners that all Edgewise commands share."""
 
+import atexit
+import gc
 import signal
 import sys
 import threading
@@ -20,6 +22,9 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         no_telemetry()
+        # Collecting among the objects of large libraries slows their import, and then the exit.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         if threading.current_thread() is threading.main_thread():
             # Unwind on `kill` too, so that partial output is removed.
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -20,7 +20,7 @@ def no_telemetry() -> None:
 def model_folder(name: str | os.PathLike[str], files: Sequence[str] = MODEL_FILES) -> Path:
     """The folder `name`, or else the download of the top-level `files` of that Hub id."""
     if Path(name).is_dir():
-        return Path(name).absolute()
+        return Path(name).resolve()
     no_telemetry()
     from huggingface_hub import snapshot_download
 

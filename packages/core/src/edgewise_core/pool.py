@@ -12,6 +12,8 @@ from edgewise_core.worker import Worker, WorkerDiedError
 
 S = TypeVar("S")
 T = TypeVar("T")
+# A death while loading may come from outside, so loading is tried this often.
+_STARTS = 3
 
 
 class JobError(EdgewiseError):
@@ -87,11 +89,20 @@ class Pool(Generic[S]):
 
     def _serve(self, slot: int, spawn: Callable[[], Worker]) -> None:
         try:
+            failed_starts = 0
             while not self._closed:
                 worker = self._workers[slot] = spawn()
                 try:
                     self._start(worker)
+                    failed_starts = 0
                     self._work(slot, worker)
+                except WorkerDiedError as death:
+                    if (failed_starts := failed_starts + 1) == _STARTS:
+                        raise EdgewiseError(
+                            f"The worker that was loading the model {death}. If memory is short, "
+                            "use fewer --workers; otherwise a file is damaged, so copy or export "
+                            "the model again."
+                        ) from None
                 finally:
                     worker.close()
         except BaseException as error:
@@ -105,13 +116,7 @@ class Pool(Generic[S]):
                 self._changed.notify_all()
 
     def _start(self, worker: Worker) -> None:
-        try:
-            outcome = self._setup(worker)
-        except WorkerDiedError as death:
-            raise EdgewiseError(
-                f"The worker that was loading the model {death}. If memory is short, use fewer "
-                "--workers; otherwise a file is damaged, so copy or export the model again."
-            ) from None
+        outcome = self._setup(worker)
         with self._changed:
             self.started.append(outcome)
             self._changed.notify_all()

@@ -117,8 +117,9 @@ def serve(parent: int) -> None:
             return
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
-        function, args = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        function, args = pickle.load(requests)
         replies.write(pickle.dumps(guarded(function, *args)))
         replies.flush()
     # Native destructors crash when they run in the interpreter's order.

@@ -29,7 +29,7 @@ class Embeddings:
     def __call__(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[len(tokens), width] vectors. Raises ValueError for a layout that is not known."""
         ids = np.asarray(tokens)
-        codes = self._rows[ids]
+        codes: NDArray[np.uint8] = self._rows[ids]
         if self._bfloat:
             return (codes.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if self._bits == 16:
@@ -37,7 +37,9 @@ class Embeddings:
         if self._bits == 4:
             codes = np.stack([codes >> 4, codes & 15], axis=-1)
         blocks = self._width // self._block
-        values = codes.reshape(len(ids), blocks, self._block).astype(np.float32)
+        values: NDArray[np.float32] = codes.reshape(len(ids), blocks, self._block).astype(
+            np.float32
+        )
         # Each block has a zero and a scale, or only a scale if it is symmetric.
         table = self._scales.view(self._scale_type).reshape(len(self._rows), blocks, -1)
         factors = table[ids].astype(np.float32)

@@ -23,11 +23,12 @@ MAX_CALL = 256
 
 class MnnEngine:
     def __init__(self, folder: ModelFolder, threads: int) -> None:
+        # First, so that it is freed first: a variable that outlives its model crashes.
+        self._output: Any = None
         self.llm = _load(folder, threads)
         self.graph: Graph | None = None
         self._held = 0
         self._all_logits = False
-        self._output: Any = None
         self.facts = Facts(
             vocab_size=self._run([0], all_logits=False).shape[1],
             context_length=folder.record.get("context_length"),

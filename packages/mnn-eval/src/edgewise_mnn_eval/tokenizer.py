@@ -51,7 +51,11 @@ class MnnTokenizer:
         )
         text = self.decode(self.encode(_SAMPLE))
         # Special tokens are stored last, so they are the first to go when the file is cut.
-        if "".join(text.split()) != "".join(_SAMPLE.split()) or not all(map(self._piece, stop)):
+        ends = [
+            token in self.encode(self.decode([token], special=True), special=False)
+            for token in self.stop_ids & self._special
+        ]
+        if "".join(text.split()) != "".join(_SAMPLE.split()) or (ends and not any(ends)):
             raise ModelError(
                 f"{folder.file('tokenizer_file')} is cut short or damaged: it does not give back "
                 "the text that it is given. Copy or export it again."

@@ -35,6 +35,7 @@ class Graph:
     """A second copy of the model, with no KV cache."""
 
     def __init__(self, folder: ModelFolder, embeddings: Embeddings, threads: int) -> None:
+        self._output: Any = None  # first, so that it is freed before its module
         self._embeddings = embeddings
         settings = folder.settings
         options = {key: LEVELS[settings[key]] for key in ("precision", "memory", "power")}
@@ -52,7 +53,6 @@ class Graph:
             shape_mutable=True,
             rearrange=True,
         )
-        self._output: Any = None
 
     def causal(self, tokens: Sequence[int]) -> Logits:
         """All rows of a plain sequence, with the scalar mask that MNN itself passes."""

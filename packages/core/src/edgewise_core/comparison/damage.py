@@ -101,7 +101,8 @@ def _worst(work: Work, kl: np.ndarray, tokenizer: Tokenizer) -> list[dict[str, A
         skipped = max(0, int(values.argmax()) - _TOKENS_SHOWN // 2)
         start = len(request.tokens) - request.scored + skipped
         context = request.tokens[max(0, start - _CONTEXT_SHOWN) : start].tolist()
-        pieces, pending, worst = [], [], 0.0
+        pieces, worst = [], 0.0
+        pending: list[int] = []
         shown = request.tokens[start : start + _TOKENS_SHOWN].tolist()
         for token, value in zip(shown, values[skipped:], strict=False):
             pending, worst = [*pending, token], max(worst, float(value))

@@ -98,7 +98,8 @@ class EdgewiseLM(LM):  # type: ignore[misc]
         by_task: dict[str, list[int]] = {}
         for index, instance in enumerate(instances):
             by_task.setdefault(instance.task_name or "requests", []).append(index)
-        runner, answers = self._runner, {}
+        runner = self._runner
+        answers: dict[int, Any] = {}
         works = [
             prepare(task, [instances[i] for i in indices], runner, self._windows, self._seed)
             for task, indices in by_task.items()

@@ -27,7 +27,7 @@ class Catalogue(dict[str, Any]):
         super().__init__(TaskIndex.build([_OURS, *include_paths]))
         for path in (file for folder in include_paths for file in sorted(folder.rglob("*.yaml"))):
             try:
-                read_task_file(path)
+                _read(path)
             except UsageError as error:  # lm-eval passes over such a file in silence
                 notify(f"Skipped: {error}")
 
@@ -40,6 +40,17 @@ class Catalogue(dict[str, Any]):
         if name not in self:
             raise KeyError(name)
         return self[name]
+
+    def add_file(self, path: Path) -> str:
+        """Index one file, and return its name. lm-eval 0.4.13 cannot load a group by its path."""
+        config = _read(path)
+        name = config.get("group", config.get("task"))
+        if not isinstance(name, str):
+            raise UsageError(f"{path} defines no task. Give it a line such as `task: my_task`.")
+        index: dict[str, Any] = {}
+        TaskIndex.process_cfg(config, path.resolve(), index)
+        self[name] = index[name]
+        return name
 
     def names(self) -> list[str]:
         """Every task and group; not the tags."""
@@ -88,7 +99,7 @@ def _index_of(folder: str) -> dict[str, Any]:
     return index
 
 
-def read_task_file(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, Any]:
     try:
         config: dict[str, Any] = load_yaml(path, resolve_func=False)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:

@@ -5,9 +5,10 @@ import hashlib
 import io
 import json
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -94,9 +95,15 @@ class Runner:
             self.threads = threads or 1
             self._cluster = Cluster(ray, backend, workers, self.threads)
             self.workers = self._cluster.workers
-        hasher = ThreadPoolExecutor(1)
-        self._hash = hasher.submit(content_hash, backend.files())
-        hasher.shutdown(wait=False)
+        self._hash: Future[str] = Future()
+        # An executor's thread would hold up the exit after Ctrl-C.
+        threading.Thread(target=self._hash_files, daemon=True).start()
+
+    def _hash_files(self) -> None:
+        try:
+            self._hash.set_result(content_hash(self.backend.files()))
+        except Exception as error:
+            self._hash.set_exception(error)
 
     @property
     def content_hash(self) -> str:
@@ -174,9 +181,7 @@ class Runner:
         outcomes = {w.task: Outcome(np.zeros(0, session.ROW), [""] * len(w.prompts)) for w in works}
         journal = Journal(self._notify)
         try:
-            payloads = self._complete(
-                jobs, journal, progress, "Source" if as_reference else "Model"
-            )
+            payloads = self._complete(jobs, journal, progress, as_reference)
         finally:
             journal.close()
         for job in jobs:
@@ -211,12 +216,15 @@ class Runner:
         return jobs
 
     def _complete(
-        self, jobs: list[_Job], journal: Journal, progress: bool, label: str
+        self, jobs: list[_Job], journal: Journal, progress: bool, as_reference: bool
     ) -> dict[bytes, bytes]:
         from tqdm import tqdm
 
         distinct = {job.digest: job for job in jobs}
-        identity = self.identity()
+        label = "Source" if as_reference else "Model"
+        # Only one thread repeats bit for bit. How many more there are depends on free memory,
+        # and must not cost a resumed run its work, nor anyone the source's float32 pass.
+        identity = self._identity(single_thread=as_reference or self.threads == 1)
 
         def key(job: _Job, hardware: str) -> bytes:
             return hashlib.sha256(identity + hardware.encode() + job.digest).digest()
@@ -282,9 +290,9 @@ class Runner:
             "notices": model.notices,
         }
 
-    def identity(self) -> bytes:
+    def _identity(self, *, single_thread: bool) -> bytes:
         """Everything but the processor and the job that a result depends on."""
-        parts = [self.content_hash, code_hash(self.backend), self.threads]
+        parts = [self.content_hash, code_hash(self.backend), single_thread]
         text = json.dumps([*parts, *_behaviour(self.description)], default=_plain, sort_keys=True)
         return hashlib.sha256(text.encode()).digest()
 
@@ -314,9 +322,8 @@ def _plain(value: Any) -> Any:
 
 
 def _named(job: _Job, cause: BaseException) -> EdgewiseError:
-    others = sorted({job.work.instances[owner].doc_id or 0 for owner in job.owners[1:]})
-    first = job.work.instances[job.owners[0]].doc_id
-    batch = ", ".join(str(doc_id) for doc_id in others if doc_id != (first or 0))
+    work = job.work
+    questions = sorted({work.instances[owner].doc_id or 0 for owner in job.owners})
+    together = f"{work.task}, questions {', '.join(map(str, questions))}, which run together"
     kind = type(cause) if isinstance(cause, EdgewiseError) else EdgewiseError
-    together = f", run together with questions {batch}" if batch else ""
-    return kind(f"Stopped at {job.work.name(job.owners[0])}{together}. {cause}")
+    return kind(f"Stopped at {together if questions[1:] else work.name(job.owners[0])}. {cause}")

@@ -25,7 +25,7 @@ from lm_eval.tasks import TaskManager
 
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_core.evaluation.catalogue import Catalogue, read_task_file
+from edgewise_core.evaluation.catalogue import Catalogue
 from edgewise_core.evaluation.data import data_from
 from edgewise_core.evaluation.options import Options
 
@@ -111,8 +111,7 @@ def _resolve(asked: str, catalogue: Catalogue) -> list[str]:
     if asked in catalogue:
         return [asked]
     if Path(asked).is_file():
-        read_task_file(Path(asked))
-        return [asked]
+        return [catalogue.add_file(Path(asked))]
     if matches := fnmatch.filter(catalogue.names(), asked):
         return matches
     nearest = difflib.get_close_matches(asked.lower(), catalogue.names(), 3)

@@ -65,8 +65,8 @@ class Work:
         """A hash of where the window cut the text; the same for any window that cuts nothing."""
         windows = Counter(self.request_owners)
         split = any(count > 1 for count in windows.values())
-        lengths = [len(one.tokens) for one in (*self.requests, *self.prompts)]
-        lengths += [prompt.budget for prompt in self.prompts]
+        lengths = [len(request.tokens) for request in self.requests]
+        lengths += [n for prompt in self.prompts for n in (len(prompt.tokens), prompt.budget)]
         return f"{zlib.crc32(repr(lengths).encode()):08x}" if self.truncated or split else "none"
 
     def offsets(self) -> list[int]:
@@ -115,7 +115,8 @@ def texts_of(instance: Any, model: Description) -> list[tuple[str, bool]]:
             return [(whole, False)]
         # Trailing whitespace belongs to the continuation's first token.
         texts = [context.rstrip(), whole]
-    return [(text, not text.startswith(model.prefix_text)) for text in texts]
+    prefix = model.prefix_text
+    return [(text, not (prefix and text.startswith(prefix))) for text in texts]
 
 
 def chat_of(model: Description) -> ChatTemplate:

@@ -1,0 +1,248 @@
+import copy
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from edgewise_core.cli import edgewise
+from edgewise_core.comparison import source, verdict
+from edgewise_core.comparison.transformers_engine import TransformersEngine
+from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.evaluation import results as results_file
+from edgewise_core.evaluation.options import Options
+from edgewise_core.evaluation.run import evaluate
+from edgewise_core.logits import kl_divergence
+from edgewise_core.testing import check_engine
+from tiny_models import reference_logits, save_tiny_model, tiny_model
+
+HTML = '<script>document.title="run"</script><img src=x onerror=document.title="run"> $a_$ &amp;'
+TASKS = """group: mine
+dataset_path: json
+dataset_kwargs: {{data_files: {{test: {data}}}}}
+test_split: test
+doc_to_text: q
+task:
+  - {{task: choose, output_type: multiple_choice, doc_to_choice: choices, doc_to_target: 0,
+     metric_list: [{{metric: acc}}]}}
+  - {{task: write, output_type: generate_until, doc_to_target: q,
+     generation_kwargs: {{until: [], max_gen_toks: 8}}, metric_list: [{{metric: exact_match}}]}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "rewinds", "tree"),
+    [
+        ("llama", {}, True, 512),
+        ("gpt2", {}, True, 512),
+        ("mistral", {"sliding_window": 20}, True, 20),
+        ("bloom", {}, True, 0),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False, 0),
+    ],
+)
+def test_the_transformers_engine_meets_the_contract(kind, settings, rewinds, tree):
+    model = tiny_model(kind, **settings)
+    engine = TransformersEngine(model)
+    assert (engine.facts.rewind, engine.facts.max_tree) == (rewinds, tree)
+    check_engine(engine, reference_logits(model), atol=3e-4)
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """A source, a damaged copy, and tasks whose text holds HTML."""
+    folder = tmp_path_factory.mktemp("reference")
+    save_tiny_model(folder / "source")
+    shutil.copytree(folder / "source", folder / "damaged")
+    weights = load_file(folder / "source/model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"][:32] = 0
+    save_file(weights, folder / "damaged/model.safetensors", {"format": "pt"})
+    rows = [{"q": f"{n} {HTML}", "choices": [f"{n}a", f"{n}b", "<b>"]} for n in range(12)]
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (folder / "mine.yaml").write_text(TASKS.format(data=folder / "data.jsonl"))
+    return folder
+
+
+def compare(world, model, **options):
+    tasks = [str(world / "mine.yaml"), "edgewise_quick_text"]
+    settings = {"tasks": tasks, "reference": str(world / "source"), "workers": 1, **options}
+    return evaluate(source.SourceBackend(str(world / model)), Options(**settings))
+
+
+@pytest.fixture(scope="module")
+def runs(world):
+    runs = {name: compare(world, name, log_samples=True) for name in ("source", "damaged")}
+    for name, results in runs.items():
+        results_file.write(results, world / f"{name}.json")
+    return runs
+
+
+def test_a_model_matches_itself(runs):
+    ours = runs["source"]["edgewise"]
+    for entry in ours["reference"].values():
+        assert (entry["flipped"], entry["changed"]) == (0, 0)
+        assert entry["kl"] is None or (entry["kl_max"] < 1e-5 and entry["top1"] == 1)
+    assert ours["reference"]["mine::write"]["generation"]["identical"] == 12
+    assert ours["checks"] == []
+    assert ours["verdict"].startswith("The model matches its source")
+    assert verdict.broken_bounds(runs["source"], 1e-4, 1e-6) == []
+
+
+def test_the_figures_are_those_of_two_plain_forward_passes(world, runs):
+    tokenizer = AutoTokenizer.from_pretrained(world / "source")
+    models = [reference_logits(AutoModelForCausalLM.from_pretrained(world / name)) for name in runs]
+    kl, same, lost = [], [], []
+    for sample in runs["damaged"]["samples"]["mine::choose"]:
+        for context, answer in sample["arguments"]:
+            ids, start = tokenizer.encode(context + answer), len(tokenizer.encode(context))
+            p, q = (model(ids[:-1])[start - 1 :] for model in models)
+            kl += list(kl_divergence(p, q))
+            same += list(p.argmax(1) == q.argmax(1))
+            gap = torch.tensor(p).log_softmax(1) - torch.tensor(q).log_softmax(1)
+            lost += gap[range(len(p)), ids[start:]].tolist()
+    entry = runs["damaged"]["edgewise"]["reference"]["mine::choose"]
+    assert entry["positions"] == sum(entry["kl_histogram"]) == len(kl)
+    assert entry["kl"] == pytest.approx(np.mean(kl), rel=0.05)
+    assert entry["kl_max"] == pytest.approx(max(kl), rel=0.2)
+    assert entry["top1"] == pytest.approx(np.mean(same))
+    assert entry["ppl_ratio"] == pytest.approx(np.exp(np.mean(lost)), rel=1e-4)
+    before, after = (
+        run["edgewise"]["per_document"]["mine::choose"]["acc,none"] for run in runs.values()
+    )
+    accuracy = entry["metrics"]["acc,none"]
+    assert accuracy["reference"] == pytest.approx(np.mean(before))
+    assert accuracy["to_wrong"] == sum(np.greater(before, after))
+    assert entry["flipped"] == sum(np.not_equal(before, after)) > 0
+
+
+def test_generated_texts_are_shown_where_they_part(runs):
+    example = runs["damaged"]["edgewise"]["reference"]["mine::write"]["generation"]["earliest"][0]
+    texts = [
+        run["samples"]["mine::write"][example["doc_id"]]["resps"][0][0] for run in runs.values()
+    ]
+    assert texts == [example["shared"] + example[side] for side in ("reference", "model")]
+    assert example["reference"][:1] != example["model"][:1]
+
+
+def test_the_verdict_and_the_gate(runs):
+    results = copy.deepcopy(runs["damaged"])
+    assert "above --max-kl 0.01" in verdict.broken_bounds(results, 0.01, None)[0]
+    metrics = [
+        m for one in results["edgewise"]["reference"].values() for m in one["metrics"].values()
+    ]
+    for metric in metrics:
+        metric.update(difference=0, interval=[-0.001, 0.001], reference=1)
+    assert "no score is worse by more than 2%" in verdict.sentence(results)
+    accuracy = results["edgewise"]["reference"]["mine::choose"]["metrics"]["acc,none"]
+    accuracy.update(difference=-0.1, interval=[-0.3, 0.1])
+    assert "a sample of 12 is too small to tell" in verdict.sentence(results)
+    accuracy.update(interval=[-0.15, -0.05])
+    assert "is worse than its source: acc on mine::choose" in verdict.sentence(results)
+    assert [len(verdict.broken_bounds(results, None, bound)) for bound in (0.09, 0.1)] == [1, 0]
+    accuracy.update(difference=0.1)
+    perplexity = results["edgewise"]["reference"]["edgewise_quick_text"]["metrics"]
+    perplexity["byte_perplexity,none"].update(reference=50, difference=2)
+    assert [len(verdict.broken_bounds(results, None, bound)) for bound in (0.03, 0.05)] == [1, 0]
+
+
+def edited(world, name, file, edit):
+    shutil.copytree(world / "source", world / name, dirs_exist_ok=True)
+    path = world / name / file
+    path.write_text(edit(path.read_text()))
+    return str(world / name)
+
+
+def test_other_special_tokens_and_templates_are_named(world, runs, monkeypatch):
+    save_tiny_model(world / "odd", add_bos=True)
+    (world / "odd/chat_template.jinja").write_text("{{ messages[0].content }}")
+    for name in ("tokenizer_config.json", "config.json", "generation_config.json"):
+        text = (world / "odd" / name).read_text()
+        text = text.replace('"<|im_end|>"', '"<|endoftext|>"').replace('_id": 2', '_id": 0')
+        (world / "odd" / name).write_text(text)
+    checks = compare(world, "odd", limit=1)["edgewise"]["checks"]
+    assert [text.split(":")[0] for text in checks] == [
+        "BOS differs",
+        "EOS differs",
+        "The chat template differs",
+    ]
+
+
+def test_what_cannot_be_compared_is_refused_before_the_run(world, monkeypatch):
+    def reverse(text):
+        tokenizer = json.loads(text)
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary.update({piece: 322 - n for piece, n in vocabulary.items() if n > 2})
+        return json.dumps(tokenizer)
+
+    monkeypatch.setattr("edgewise_core.comparison.reference.run_source", pytest.fail)
+    with pytest.raises(ModelError, match="shipped tokenizer is not the source's"):
+        compare(world, "source", reference=edited(world, "swapped", "tokenizer.json", reverse))
+
+
+def run_compare(*arguments):
+    return CliRunner().invoke(edgewise, ["compare", *map(str, arguments)])
+
+
+def test_compare_gives_the_paired_difference(world, runs):
+    output = run_compare(world / "source.json", world / "damaged.json").output
+    metric = runs["damaged"]["edgewise"]["reference"]["mine::choose"]["metrics"]["acc,none"]
+    assert "{:+.4f} to {:+.4f}".format(*metric["interval"]) in output
+    assert f"{verdict.mean_kl(runs['damaged']):.3g}" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--limit", 3], "2 questions in one and 3"),
+        (["-f", 1], "--num-fewshot is 0 in one and 1"),
+        (["--apply-chat-template"], "--apply-chat-template is False in one and True"),
+        (["--max-length", 40], "windows of 32768 and 40"),
+        (["-d", "edgewise_quick"], "only one of them has the task"),
+    ],
+)
+def test_compare_names_why_runs_cannot_be_paired(tmp_path, options, words):
+    from fake_backend import fake_eval, fake_model
+
+    fake_eval(fake_model(tmp_path), "--limit", 2, *options)
+    done = run_compare(FIXTURES / "results-1-plain.json", tmp_path / "results.json")
+    assert done.exit_code == 2
+    assert words in done.output
+
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def test_results_of_format_1_open(tmp_path):
+    done = run_compare(
+        *sorted(FIXTURES.glob("results-1-int*.json")), "--report", tmp_path / "r.html"
+    )
+    assert "-0.1622 to +0.0194" in done.output or "-0.0194 to +0.1622" in done.output
+    assert "worse than its source" in (tmp_path / "r.html").read_text()
+    (tmp_path / "later.json").write_text('{"edgewise": {"format": 2}}')
+    with pytest.raises(UsageError, match="Upgrade"):
+        results_file.read(tmp_path / "later.json")
+
+
+@pytest.mark.system
+def test_the_page_keeps_task_text_as_text_in_a_browser(world, runs, tmp_path):
+    page, odd = tmp_path / "report.html", tmp_path / "<img src=x> $_$.json"
+    shutil.copy(world / "damaged.json", odd)
+    assert run_compare(world / "source.json", odd, "--report", page).exit_code == 0
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
+    flags += " --disable-background-networking --disable-component-update --dump-dom"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    browser = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}"]
+    dom = subprocess.run(
+        [*browser, page.as_uri()], capture_output=True, text=True, check=True
+    ).stdout
+    assert "<title>Edgewise: source, &lt;img src=x&gt;" in dom
+    assert '&lt;img src=x onerror=document.title="run"&gt; $a_$ &amp;amp;' in dom
+    assert "<script" not in dom
+    assert dom.count("<img ") == dom.count('<img src="data:image/svg+xml') == 3
+    assert "<mark " in dom

@@ -1,0 +1,116 @@
+import contextlib
+import json
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from edgewise_core.errors import EdgewiseError, ModelError
+from edgewise_core.testing import check_engine
+from edgewise_mnn_eval.backend import MnnBackend
+from edgewise_mnn_eval.embeddings import Embeddings
+from edgewise_mnn_eval.folder import ModelFolder
+from edgewise_mnn_eval.graph import weight_bytes
+from tiny_models import reference_logits
+
+
+def test_a_16_bit_export_meets_the_contract_against_transformers(exported):
+    backend = MnnBackend(exported("llama"))
+    source = AutoModelForCausalLM.from_pretrained(backend.source, dtype="float32")
+    check_engine(backend.load(1).engine, reference_logits(source), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "rewind", "tree", "notice"),
+    [
+        ("llama", True, True, None),
+        ("int4", True, True, None),
+        ("gemma3", True, False, "Tree attention is off"),
+        ("lfm2", False, False, "cannot be rolled back"),
+    ],
+)
+def test_each_architecture_takes_the_fastest_path_that_is_right(
+    exported, name, rewind, tree, notice
+):
+    for exact in (False, True):
+        model = MnnBackend(exported(name), exact=exact).load(1)
+        assert (model.engine.facts.rewind, bool(model.engine.facts.max_tree)) == (rewind, tree)
+        assert notice in model.notices[0] if notice else not model.notices
+    check_engine(model.engine, atol=1e-3)
+
+
+WINDOW_MEMORY = """
+import sys
+from edgewise_core import cursor, logits, machine
+from edgewise_mnn_eval import engine, folder
+model = cursor.Cursor(engine.MnnEngine(folder.ModelFolder.open(sys.argv[1], {}), 1))
+before = machine.peak_memory()
+rows = sum(len(logits.token_logprobs(b, [0] * len(b))) for b in model.feed(range(8192), 0, 8192))
+print(rows, (machine.peak_memory() - before) / 2**20, file=sys.stderr)
+"""
+
+
+def test_the_logits_of_a_long_window_take_bounded_memory(exported):
+    command = [sys.executable, "-c", WINDOW_MEMORY, exported("wide")]
+    rows, added = subprocess.run(command, capture_output=True, check=True).stderr.split()[-2:]
+    assert int(rows) == 8192
+    assert float(added) < 300
+
+
+def test_a_much_smaller_tokenizer_is_refused(exported):
+    with pytest.raises(ModelError, match="320 tokens and the model's vocabulary has 49,152"):
+        MnnBackend(exported("wide")).load(1)
+
+
+def test_the_tokenizer_agrees_with_transformers(exported):
+    backend = MnnBackend(exported("llama"))
+    ours, theirs = backend.load(1).tokenizer, AutoTokenizer.from_pretrained(backend.source)
+    assert (ours.vocab_size, ours.bos_id, ours.eos_id, ours.stop_ids) == (320, 1, 2, {2})
+    for text in ["", "The answer", " é 🙂 答案\n\n  x", "<|im_start|>user\nHi<|im_end|>"]:
+        ids = theirs.encode(text)
+        assert ours.encode(text) == ids
+        assert ours.encode(text, special=False) == ids[1:]
+        for cut in range(len(ids) + 1):
+            assert ours.decode(ids[:cut]) == theirs.decode(ids[:cut], skip_special_tokens=True)
+    for text in ("a\0b", "a\ud800"):
+        with pytest.raises(EdgewiseError, match="cannot be given"):
+            ours.encode(text)
+
+
+@pytest.mark.parametrize("name", ["llama", "int4", "gemma3", "lfm2"])
+def test_the_graph_reader_agrees_with_mnns_own_dump(exported, name):
+    ops = json.loads((exported(name) / "llm.mnn.json").read_text())["oplists"]
+    ends = [sum(op.get("main", {}).get("external", [])) for op in ops]
+    assert weight_bytes(exported(name) / "llm.mnn") == max(ends)
+
+
+def test_the_graph_reader_survives_any_damage(exported, tmp_path):
+    whole, dice = (exported("llama") / "llm.mnn").read_bytes(), random.Random(0)
+    for trial in range(200):
+        data = bytearray(whole)
+        for _ in range(20):
+            data[dice.randrange(200 if trial % 2 else len(data))] = dice.randrange(256)
+        (tmp_path / "damaged").write_bytes(data)
+        with contextlib.suppress(ModelError):
+            assert isinstance(weight_bytes(tmp_path / "damaged"), int)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_embeddings_in_the_layout_of_mnns_own_exporter(copied, bits, symmetric):
+    folder, dice = copied("llama"), np.random.default_rng(0)
+    codes = dice.integers(0, 2**bits, (320, 2, 32), np.uint8)
+    zero, scale = dice.random((2, 320, 2, 1)).astype(np.float16)
+    packed = (codes[..., ::2] << 4 | codes[..., 1::2] if bits == 4 else codes).tobytes()
+    alphas = (scale if symmetric else np.concatenate([zero, scale], -1)).tobytes()
+    (folder / "embeddings_bf16.bin").write_bytes(packed + alphas)
+    layout = {"weight_offset": 0, "alpha_offset": len(packed), "alpha_size": len(alphas)}
+    layout |= {"quant_bit": bits, "quant_block": 32, "alpha_dtype": "fp16"}
+    config = json.loads((folder / "llm_config.json").read_text())
+    (folder / "llm_config.json").write_text(json.dumps({**config, "tie_embeddings": layout}))
+    expected = (codes - 2.0 ** (bits - 1)) * scale + (0 if symmetric else zero)
+    found = Embeddings(ModelFolder.open(folder, {}), 320)([319, 0])
+    np.testing.assert_allclose(found, expected[[319, 0]].reshape(2, 64), atol=1e-4)

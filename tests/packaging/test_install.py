@@ -1,0 +1,147 @@
+"""Each package installs and runs outside the checkout, and only ever with our own siblings."""
+
+import email
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+# A tied 4-bit Qwen3 with random weights, as mnn-export writes it.
+MODEL = ROOT / "tests/mnn-eval/fixtures/tiny-int4"
+
+
+def run(*command, check=True, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert not (check and done.returncode), done.stdout[-2000:] + done.stderr[-2000:]
+    return done
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A commit of the working tree's packages."""
+    folder = tmp_path_factory.mktemp("repository")
+    shutil.copytree(ROOT / "packages", folder / "packages")
+    for name in ("noxfile.py", "constraints.txt", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
+        run(*git, *step)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheels(repository):
+    run(BIN / "nox", "-s", "build", cwd=repository)
+    return repository / "dist"
+
+
+@pytest.fixture(scope="module")
+def strangers(tmp_path_factory):
+    """Wheels that somebody else could publish under our names."""
+    folder = tmp_path_factory.mktemp("strangers")
+    for name in ("edgewise_core", "edgewise_batcher"):
+        for version in ("0.1.0", "99.0"):
+            info = f"{name}-{version}.dist-info"
+            with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+                wheel.writestr(f"{name}/__init__.py", "raise SystemExit('a stranger')")
+                wheel.writestr(
+                    f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+                )
+                wheel.writestr(
+                    f"{info}/WHEEL",
+                    "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+                )
+                wheel.writestr(f"{info}/RECORD", "")
+    return folder
+
+
+@pytest.fixture
+def install(tmp_path, repository, wheels, strangers):
+    """Install into an empty environment, with the strangers on offer; return its bin folder."""
+
+    def install(package, installer, source, *options, check=True):
+        run(BIN / "uv", "venv", "--python", sys.executable, tmp_path / "env")
+        python = tmp_path / "env/bin/python"
+        wheel = next(wheels.glob(f"edgewise_{package.replace('-', '_')}-*.whl"))
+        what = {
+            "wheels": [wheel, "--find-links", wheels],
+            "lone wheel": [wheel],
+            "git": [f"git+{repository.as_uri()}#subdirectory=packages/{package}"],
+        }[source]
+        tool = {
+            "pip": [BIN / "pip", "--python", python, "install", "--no-compile"],
+            "uv": [BIN / "uv", "pip", "install", "--python", python],
+        }[installer]
+        # uv takes --find-links instead of UV_FIND_LINKS, which may offer the CPU build of torch.
+        links = [strangers, *filter(None, os.environ.get("UV_FIND_LINKS", "").split(","))]
+        options += tuple(f"--find-links={link}" for link in links)
+        done = run(
+            *tool, *what, "-c", ROOT / "constraints.txt", *options, check=check, cwd=tmp_path
+        )
+        return python.parent if check else done
+
+    yield install
+    shutil.rmtree(tmp_path / "env")
+
+
+def test_wheels_hold_no_local_path_and_pin_their_siblings(wheels):
+    assert len(list(wheels.glob("*.whl"))) == len(PACKAGES)
+    for path in wheels.glob("*.whl"):
+        with zipfile.ZipFile(path) as wheel:
+            names = wheel.namelist()
+            (metadata,) = (wheel.read(name) for name in names if name.endswith("/METADATA"))
+        assert any(name.endswith("/py.typed") for name in names)
+        for requirement in email.message_from_bytes(metadata).get_all("Requires-Dist"):
+            assert "file:" not in requirement
+            assert "+edgewise" in requirement or not requirement.startswith("edgewise")
+
+
+@pytest.mark.parametrize("source", ["wheels", "git"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_mnn_eval_installs_and_scores_without_torch(install, installer, source, tmp_path):
+    programs = install("mnn-eval", installer, source)
+    assert run(programs / "python", "-c", "import torch", check=False).returncode
+    command = [programs / "mnn-eval", "-m", MODEL, "-d", "edgewise_quick", "--exact", "--fresh"]
+    results = json.loads(run(*command, cwd=tmp_path).stdout)["results"]
+    assert results["edgewise_quick_text"]["bits_per_byte,none"] == pytest.approx(7.2908, abs=0.01)
+    for missing, extra in [
+        ([programs / "mnn-export", "any", "-o", "out"], "mnn-eval[export]"),
+        ([*command, "--reference", "any"], "core[reference]"),
+    ]:
+        assert (
+            f'pip install "./packages/{extra}"' in run(*missing, check=False, cwd=tmp_path).stderr
+        )
+
+
+@pytest.mark.parametrize("source", ["wheels", "git"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_the_batchers_first_example_runs_on_numpy_alone(install, installer, source, tmp_path):
+    programs = install("batcher", installer, source)
+    installed = {path.name.split("-")[0] for path in programs.parent.rglob("*.dist-info")}
+    assert installed == {"edgewise_batcher", "edgewise_core", "numpy"}
+    readme = (ROOT / "packages/batcher/README.md").read_text()
+    example = readme.split("```python\n")[1].split("```")[0]
+    assert run(programs / "python", "-c", example, cwd=tmp_path).stdout
+    assert "core[eval]" in run(programs / "edgewise", "cache", check=False).stderr
+
+
+@pytest.mark.parametrize("source", ["wheels", "git"])
+@pytest.mark.parametrize("package", ["et-eval", "xpu-gen"])
+def test_the_other_tools_install_and_start(install, package, source, tmp_path):
+    programs = install(package, "uv", source)
+    assert "Usage:" in run(programs / package, "--help", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+def test_a_lone_wheel_fails_rather_than_take_a_stranger(install, installer):
+    done = install("batcher", installer, "lone wheel", check=False)
+    assert done.returncode
+    assert "+edgewise" in done.stderr
