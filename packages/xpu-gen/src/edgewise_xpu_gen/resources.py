@@ -28,12 +28,16 @@ def total_memory() -> int:
 
 def peak_memory() -> int:
     """The most bytes that this process has held in the host's memory."""
-    if sys.platform == "win32":
+    if sys.platform == "linux":
+        # getrusage would report the peak of the process that started this one, if that is higher.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    elif sys.platform == "win32":  # noqa: RET505 - mypy follows only one chain of platforms
         return psutil.Process().memory_info().peak_wset
-    import resource
+    else:
+        import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def check_memory(needed: int, memory: int, owner: str = "this machine") -> None:

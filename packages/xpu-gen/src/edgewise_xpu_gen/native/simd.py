@@ -18,6 +18,12 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
+# The float BIAS + n has the bits BIAS_BITS + n, which converts either way with no instruction.
+BIAS, BIAS_BITS = 3 << 22, 0x4B400000
+# A quantised group is 32 int8 codes, their scale, -BIAS times the scale, and what a sum of products
+# starts from: BIAS_BITS, less what the zero of 4-bit or of 8-bit weights will add.
+SCALE_AT, UNBIAS_AT, START_AT, QUANTISED_BYTES = 32, 36, {4: 40, 8: 44}, 48
+
 Builder = Any
 Value = Any
 
@@ -77,9 +83,9 @@ def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
 
 
 def fetch(b: Builder, address: Value, offset: int = 0) -> None:
-    """Ask for a cache line, into the second level. A wrong address does no harm."""
+    """Ask for a cache line. A wrong address does no harm."""
     line = pointer(b, address, I8, offset)
-    call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
 
 
 def _fold(b: Builder, x: Value, combine: Callable[[Builder, Value, Value], Value]) -> Value:
@@ -107,9 +113,8 @@ def _exp(b: Builder, x: Value) -> Value:
 
     tiny = b.fcmp_ordered("<", x, constant(-60))
     x = b.select(b.fcmp_ordered(">", x, constant(80)), constant(80), _larger(b, constant(-61), x))
-    # Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-    shifted = fma(b, x, constant(1.44269504089), constant(3 << 22))
-    whole = b.fsub(shifted, constant(3 << 22))
+    shifted = fma(b, x, constant(1.44269504089), constant(BIAS))
+    whole = b.fsub(shifted, constant(BIAS))
     x = fma(b, whole, constant(2.12194440e-4), fma(b, whole, constant(-0.693359375), x))
     series = constant(1 / 720)
     for factorial in 120, 24, 6, 2, 1, 1:
@@ -123,11 +128,16 @@ def _quantise(b: Builder, x: Value, address: Value) -> None:
     sizes = b.and_(b.bitcast(x, INTS), filled(INTS, 2**31 - 1))
     peak = _fold(b, sizes, lambda b, x, y: b.select(b.icmp_signed(">", x, y), x, y))
     peak = _larger(b, F32(1e-20), b.bitcast(peak, F32))
-    shifted = fma(b, x, spread(b, b.fdiv(F32(127), peak)), filled(FLOATS, 3 << 22))
-    codes = b.sub(b.bitcast(shifted, INTS), filled(INTS, 0x4B400000))
+    shifted = fma(b, x, spread(b, b.fdiv(F32(127), peak)), filled(FLOATS, BIAS))
+    codes = b.sub(b.bitcast(shifted, INTS), filled(INTS, BIAS_BITS))
     write(b, address, b.trunc(codes, ir.VectorType(I8, LANES)))
-    write(b, address, b.fmul(peak, F32(1 / 127)), LANES)
-    write(b, address, b.mul(_fold(b, codes, ir.IRBuilder.add), I32(-8)), LANES + 4)
+    # Two bits shorter, so that its product with BIAS is exact.
+    scale = b.bitcast(b.and_(b.bitcast(b.fmul(peak, F32(1 / 127)), I32), I32(-4)), F32)
+    write(b, address, scale, SCALE_AT)
+    write(b, address, b.fmul(scale, F32(-BIAS)), UNBIAS_AT)
+    total = _fold(b, codes, ir.IRBuilder.add)
+    for bits, offset in START_AT.items():
+        write(b, address, b.sub(I32(BIAS_BITS), b.shl(total, I32(bits - 1))), offset)
 
 
 def _store_half(b: Builder, address: Value, x: Value) -> None:
@@ -155,8 +165,6 @@ largest = emits(types.float32, Vector)(lambda b, x: _fold(b, x, _larger))
 total = emits(types.float32, Vector)(lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
 exp = emits(Vector, Vector)(_exp)
 store_quantised = emits(types.void, Vector, ADDRESS)(_quantise)
-"""Writes QUANTISED_BYTES: 32 int8 codes, their scale, and their sum times -8."""
-QUANTISED_BYTES = LANES + 8
 
 floats = emits(types.CPointer(types.float32), ADDRESS)(lambda b, at: pointer(b, at, F32))
 ints = emits(types.CPointer(types.int64), ADDRESS)(lambda b, at: pointer(b, at, I64))

@@ -15,6 +15,7 @@ from edgewise_xpu_gen.layout import BLOCK_BYTES, SCALE_BYTES, TILE
 from edgewise_xpu_gen.native.processor import vector_path
 from edgewise_xpu_gen.native.simd import (
     ADDRESS,
+    BIAS_BITS,
     COUNT,
     F16,
     F32,
@@ -24,6 +25,9 @@ from edgewise_xpu_gen.native.simd import (
     I32,
     I64,
     QUANTISED_BYTES,
+    SCALE_AT,
+    START_AT,
+    UNBIAS_AT,
     Builder,
     Value,
     call,
@@ -43,7 +47,7 @@ _BYTES, _SHORTS, _INTS, _FLOATS, _HALVES = (
     for kind, count in ((I8, 4), (I16, 2), (I32, 1), (F32, 1), (F16, 1))
 )
 # As many rows as the registers hold.
-INTEGER_ROWS = 6 if _VNNI else 4
+INTEGER_ROWS = 5 if _VNNI else 4
 FLOAT_ROWS = 8 if _VNNI else 3
 # How far ahead of their use bytes are asked for.
 AHEAD = 4096
@@ -92,10 +96,9 @@ def _group(
     b: Builder, bits: int, block: Value, x: list[Value], totals: dict[int, list[Value]]
 ) -> None:
     """One block times one group of each row, for the tile's rows that start at the keys."""
-    # What the codes' zero, 8 or 128, adds to each sum, negated.
-    offsets = [spread(b, b.shl(read(b, row, I32, TILE + 4), I32(bits - 4)), _LANES) for row in x]
-    empty = [filled(_SHORTS if bits == 4 else _INTS, 0)] * len(x)
-    sums = {first: list(offsets if _VNNI else empty) for first in totals}
+    starts = [spread(b, read(b, row, I32, START_AT[bits]), _LANES) for row in x]
+    empty = filled(_SHORTS, 0) if bits == 4 else filled(_INTS, BIAS_BITS)
+    sums = {first: list(starts) if _VNNI else [empty] * len(x) for first in totals}
     for step in range(8):
         for first, row_sums in sums.items():
             codes = read(b, block, _BYTES, SCALE_BYTES + 4 * (step * bits // 8 * TILE + first))
@@ -108,11 +111,14 @@ def _group(
                 row_sums[index] = _dot(b, bits, row_sums[index], codes, inputs)
     for first, row_sums in sums.items():
         scales = b.fpext(read(b, block, _HALVES, 2 * first), _FLOATS)
-        for row, whole, offset, total in zip(x, row_sums, offsets, totals[first], strict=True):
+        for row, whole, start, total in zip(x, row_sums, starts, totals[first], strict=True):
             if bits == 4 and not _VNNI:
-                whole = b.add(_widen(b, whole), offset)
-            scale = b.fmul(scales, spread(b, read(b, row, F32, TILE), _LANES))
-            b.store(fma(b, b.sitofp(whole, _FLOATS), scale, b.load(total)), total)
+                whole = b.add(_widen(b, whole), start)
+            scale, unbias = (
+                spread(b, read(b, row, F32, at), _LANES) for at in (SCALE_AT, UNBIAS_AT)
+            )
+            scaled = fma(b, b.bitcast(whole, _FLOATS), scale, unbias)
+            b.store(fma(b, scaled, scales, b.load(total)), total)
 
 
 def _integer_tile(bits: int) -> Callable[..., None]:

@@ -4,6 +4,7 @@ The nodes are laid out as in exported Hugging Face models, because OpenVINO find
 kernels, its sparse experts and the places for paged attention by matching those patterns.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,8 @@ def build(model: Converted, threads: int) -> Any:
     """A graph with paged attention, whose tokens may belong to any number of sequences."""
     from openvino._offline_transformations import paged_attention_transformation
 
+    _ints.cache_clear()
+    _float.cache_clear()
     with ThreadPoolExecutor(threads) as pool:
         graph = _Graph(model, pool)
         logits = decoder(graph, model.config)
@@ -37,10 +40,13 @@ def build(model: Converted, threads: int) -> Any:
     return result
 
 
+# Shared within a graph, because compiling takes time for every node.
+@functools.cache
 def _ints(*values: int) -> Node:
     return op.constant(np.array(values, np.int64))
 
 
+@functools.cache
 def _float(value: float) -> Node:
     return op.constant(np.full((1, 1, 1), value, np.float32))
 
