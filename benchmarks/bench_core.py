@@ -125,7 +125,7 @@ def sketch():
         print(
             f"{bits} bits, KL {exact.mean():.4f}: error of mean, 99% and max "
             f"{', '.join(f'{error:+.1%}' for error in errors)}; "
-            f"of one token, median {np.median(abs(near / exact - 1)):.1%}"
+            f"of one token, median {np.median(abs(near - exact) / (exact + 1e-9)):.1%}"
         )
 
 

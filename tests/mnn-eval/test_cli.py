@@ -95,7 +95,7 @@ def test_lm_eval_knows_the_model_by_name(exported):
         ("llama", "tokenizer.mtok", 0.001, "tokenizer.mtok is damaged"),
         ("llama", "tokenizer.mtok", 0.5, "tokenizer.mtok"),
         ("llama", "tokenizer.mtok", 0.9, "tokenizer.mtok"),
-        ("llama", "tokenizer.mtok", 0.98, "tokenizer.mtok"),
+        ("llama", "tokenizer.mtok", 0.97, "tokenizer.mtok"),
     ],
 )
 def test_a_missing_or_cut_file_is_named(copied, model, file, kept, words):

@@ -99,9 +99,9 @@ class Pool(Generic[S]):
                 except WorkerDiedError as death:
                     if (failed_starts := failed_starts + 1) == _STARTS:
                         raise EdgewiseError(
-                            f"The worker that was loading the model {death}. If memory is short, "
-                            "use fewer --workers; otherwise a file is damaged, so copy or export "
-                            "the model again."
+                            f"The worker that was loading the model {death}. A file is damaged, so "
+                            "copy or export the model again; or memory is short, so use fewer "
+                            "--workers."
                         ) from None
                 finally:
                     worker.close()

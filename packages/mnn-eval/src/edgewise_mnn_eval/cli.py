@@ -26,7 +26,6 @@ def _settings(_ctx: click.Context, _param: click.Parameter, pairs: list[str]) ->
 @click.option(
     "-m",
     "--model",
-    "--mnn-path",
     "path",
     required=True,
     metavar="PATH",

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from edgewise_core.comparison.damage import KL_EDGES
 from edgewise_core.comparison.side_by_side import Runs
-from edgewise_core.comparison.statistics import differences, headline
+from edgewise_core.comparison.statistics import differences, headline, higher_is_better
 from edgewise_core.comparison.verdict import mean_kl
-from edgewise_core.evaluation.results import metric_name, scores
+from edgewise_core.evaluation.results import Results, metric_name, scores
 
 _STYLE = {
     "text.parse_math": False,
@@ -44,21 +44,26 @@ def _figure(height: float, columns: int = 1) -> tuple[Figure, Any]:
     return figure, figure.subplots(1, columns, sharey=True)
 
 
+def _title(results: Results, name: str, key: str) -> str:
+    falling = higher_is_better(results, name, key) is False
+    return f"{name} {metric_name(key)}" + " (lower is better)" * falling
+
+
 def _changes(runs: Runs) -> Iterator[tuple[str, Figure]]:
     (first, base), *others = runs.items()
     origin = first if others else "the source"
     if others:
         found = [
-            (f"{label}: {name}", differences(run, base, name))
+            (f"{label}: ", name, differences(run, base, name))
             for name in headline(base)
             for label, run in others
         ]
     else:
         reference = base["edgewise"].get("reference", {})
-        found = [(name, reference[name]["metrics"]) for name in headline(base) if reference]
+        found = [("", name, reference[name]["metrics"]) for name in headline(base) if reference]
     rows = [
-        (f"{name} {metric_name(key)}", 100 / abs(metric["reference"]), metric)
-        for name, metrics in found
+        (run + _title(base, name, key), 100 / abs(metric["reference"]), metric)
+        for run, name, metrics in found
         for key, metric in metrics.items()
         if metric["reference"]
     ][:_MOST_ROWS]
@@ -106,7 +111,7 @@ def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
         name = headline(base)[0]
         key = next(iter(scores(base, name)))
         quality = [scores(run, name).get(key, np.nan) for run in runs.values()]
-        axis = f"{name} {metric_name(key)}"
+        axis = _title(base, name, key)
     figure, panels = _figure(2.4, 3)
     for index, (label, run) in enumerate(runs.items()):
         speed = run["edgewise"]["speed"]
@@ -119,7 +124,8 @@ def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
         panels, ["Files, MB", "Prefill tokens/s", "Decode tokens/s"], strict=True
     ):
         axes.set_xlabel(title)
-        axes.margins(0.2)
+        axes.set_xlim(0, 1.25 * axes.dataLim.xmax)
+        axes.margins(y=0.2)
     panels[0].set_ylabel(axis)
     if by_kl and len(runs) > 1:
         panels[0].set_yscale("log")

@@ -61,6 +61,11 @@ def members(results: Results, name: str) -> list[str]:
     return [leaf for child in children for leaf in members(results, child)] if children else [name]
 
 
+def higher_is_better(results: Results, name: str, key: str) -> bool | None:
+    directions: dict[str, bool] = results["higher_is_better"].get(members(results, name)[0], {})
+    return directions.get(key.partition(",")[0])
+
+
 def headline(results: Results) -> list[str]:
     """The groups that have scores of their own, and the tasks that no such group covers."""
     scored = [name for name in results["results"] if scores(results, name)]

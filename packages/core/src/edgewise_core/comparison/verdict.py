@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from edgewise_core.comparison.statistics import headline, members
+from edgewise_core.comparison.statistics import headline, higher_is_better
 from edgewise_core.evaluation.results import Results, metric_name
 
 # Below this mean KL, two models differ by rounding alone.
@@ -25,9 +25,8 @@ class Drop:
 
 def drops(results: Results) -> Iterator[Drop]:
     for name in headline(results):
-        directions = results["higher_is_better"].get(members(results, name)[0], {})
         for key, metric in results["edgewise"]["reference"][name]["metrics"].items():
-            higher = directions.get(key.partition(",")[0])
+            higher = higher_is_better(results, name, key)
             if higher is None:
                 continue
             scale = -1 if higher else 1 / max(abs(metric["reference"]), 1e-12)

@@ -12,7 +12,7 @@ import click
 from edgewise_core.command import Command
 
 F = TypeVar("F", bound=Callable[..., Any])
-_TASK_FLAGS = ("-d", "--tasks", "--eval-dataset")
+_TASK_FLAGS = ("-d", "--tasks")
 RECORDED_SOURCE = ""
 """The value of a bare --reference."""
 

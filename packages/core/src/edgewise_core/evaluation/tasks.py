@@ -131,7 +131,7 @@ def _inside_lm_eval(job: str) -> Iterator[None]:
     except EdgewiseError:
         raise
     except Exception as error:  # tasks run their own templates and Python functions
-        reason = " ".join(str(error).split())[:400]
+        reason = " ".join(str(error).split())[:400] or "a key such as doc_to_text has no value"
         raise EdgewiseError(
             f"lm-eval could not {job}: {type(error).__name__}: {reason}. "
             "Check the task's file against the fields and splits of its data."
