@@ -56,8 +56,7 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, "last"], default=[*ROWS, "last"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rival-threads", type=int, default=cores())
-    # More than one makes its attention kernel start threads inside threads.
-    parser.add_argument("--rival-torch-threads", type=int, default=1)
+    parser.add_argument("--rival-torch-threads", type=int, help="default: its best for each row")
     parser.add_argument("--models", type=Path, default=cache_folder("benchmarks") / "et-eval")
     args = parser.parse_args()
     data = os.environ.get("EDGEWISE_DATA_DIR")
@@ -73,7 +72,9 @@ def main():
         def rival(words):
             command = [sys.executable, "-c", RIVAL, str(args.rival_threads), "--pte", full]
             command += ["-t", full.with_name("tokenizer.json"), f"--max_seq_length={LENGTH}"]
-            env = {**os.environ, **thread_limits(args.rival_torch_threads)}
+            # On long texts, more than one makes its attention start threads inside threads.
+            best = args.rival_threads if words == ROWS["arc"] else 1
+            env = {**os.environ, **thread_limits(args.rival_torch_threads or best)}
             # The datasets library finds <org>/<name> in the working folder.
             return run_command([*command, *words.split()], cwd=data, env=env)
 

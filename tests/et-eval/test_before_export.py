@@ -122,6 +122,9 @@ def test_checkpoints_that_do_not_fit(models, tmp_path):
     )
     with pytest.raises(ModelError, match="size mismatch"):
         eager(models, "", models.checkpoint, params=tmp_path / "p.json")
+    (tmp_path / "p.json").write_text('{"use_hf_rope": "false"}')
+    with pytest.raises(ModelError, match="Remove the quotes"):
+        eager(models, "", models.checkpoint, params=tmp_path / "p.json")
     with pytest.raises(ModelError, match="not a whole checkpoint"):
         eager(models, "", models.params, params=models.params)
 

@@ -28,6 +28,7 @@ def test_float32_matches_transformers(models):
     assert backend.source == str(models.deep_source)
     assert backend.tokenizer == models.ours.with_name("tokenizer.json")
     assert str(models.deep_source).encode() not in models.ours.read_bytes()
+    assert not PteFile(models.ours).quantised
     metadata = PteFile(models.ours).metadata
     assert (metadata["get_bos_id"], metadata["get_eos_ids"]) == ([1], [2])
 
@@ -42,6 +43,7 @@ def test_quantised_beside_another_models_files(tmp_path):
     backend = open_file(tmp_path / "m.pte")
     assert backend.tokenizer == tmp_path / "m.tokenizer" / "tokenizer.json"
 
+    assert PteFile(backend.path).quantised
     engine, tokens = backend.load(1).engine, list(range(10, 50))
     assert (engine.facts.all_rows, engine.facts.rewind) == (False, True)
     flags = ("-kv", "-qmode=8da4w", "-G=32")

@@ -62,7 +62,7 @@ def load_tokenizer(source: str | Path) -> FileTokenizer:
     path = tokenizer_files(source)[0]
     with path.open("rb") as file:
         head = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
-    if head.startswith(b"{"):
+    if head.startswith(b"{") or path.suffix.lower() == ".json":
         kind, read = "tokenizer.json", formats.read_tokenizer_json
     elif re.match(rb"[\w+/=]+ \d+\r?\n", head):
         kind, read = "tiktoken", formats.read_tiktoken

@@ -107,10 +107,6 @@ def _before_export(
         notice(f"Ignoring {', '.join(unused)}: no meaning without --pte.")
     source = None
     if checkpoint and params:
-        if model and model not in original.ARCHITECTURES:
-            raise click.UsageError(
-                f"With --checkpoint, --model names one of {', '.join(original.ARCHITECTURES)}."
-            )
         transforms |= {"--model": model} if model else {}
         path = checkpoint.absolute()
         vocabulary = find_tokenizer(tokenizer, path)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from executorch.examples.models.llama import export_llama_lib
+from executorch.examples.models.llama.model_args import ModelArgs
 from executorch.extension.llm.export.config.llm_config import LlmConfig
 
 from edgewise_core.backend import Model
@@ -96,7 +97,7 @@ def _prepare(backend: EagerBackend, args: Any, scratch: Path) -> tuple[Any, Any,
     length = max(backend.max_length or 0, args.max_context_length) or None
     source: Converted | None = None
     if backend.params:
-        values = read_json_object(backend.params)
+        values = _read_params(backend.params)
         weights = _read_checkpoint(backend.path)
         # Upstream takes "int8" or "8da4w" anywhere in the path to mean quantised weights.
         if any(name.endswith(".scales") for name in weights):
@@ -123,6 +124,15 @@ def _prepare(backend: EagerBackend, args: Any, scratch: Path) -> tuple[Any, Any,
 class _NoRotation(torch.nn.Module):  # type: ignore[misc]
     def forward(self, queries: Any, keys: Any, *_: Any) -> tuple[Any, Any]:
         return queries, keys
+
+
+def _read_params(path: Path) -> dict[str, Any]:
+    values = read_json_object(path)
+    for name, value in values.items():
+        # Upstream would take "false" for true.
+        if isinstance(value, str) and isinstance(getattr(ModelArgs, name, None), int | float):
+            raise ModelError(f'In {path}, {name} is the text "{value}". Remove the quotes.')
+    return values
 
 
 def _read_checkpoint(path: Path) -> dict[str, Any]:

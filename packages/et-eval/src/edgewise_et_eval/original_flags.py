@@ -15,6 +15,7 @@ ARCHITECTURES = (
     *("qwen2_5_0_5b", "qwen2_5_1_5b", "qwen2_5_coder_32b", "qwen3_0_6b", "qwen3_1_7b", "qwen3_4b"),
     *("qwen3_5_0_8b", "qwen3_5_2b", "qwen3_5_4b", "phi_4_mini", "llama3_2_vision"),
     *("lfm2_350m", "lfm2_700m", "lfm2_1_2b", "lfm2_5_350m", "lfm2_5_1_2b"),
+    *("smollm2_360m", "spark_x2_5_1_7b", "spark_x2_5_4b"),
 )
 
 

@@ -11,8 +11,8 @@ from edgewise_et_eval.runtime import PteFile
 from edgewise_et_eval.vocabulary import fit
 
 # Longer calls fall out of the processor's cache and work through more of attention's masked
-# triangle; shorter ones starve the float32 matrix kernels.
-_FASTEST_CALL = 128
+# triangle; shorter ones starve the matrix kernels, the float32 ones first.
+_FASTEST_QUANTISED_CALL, _FASTEST_FLOAT_CALL = 64, 128
 
 
 def load(backend: PteBackend, threads: int) -> Model:
@@ -26,7 +26,8 @@ def load(backend: PteBackend, threads: int) -> Model:
     facts = engine.facts
     widest = facts.max_call or 1
     if facts.cached and backend.share:
-        engine.amend(max_call=max(engine.min_call, min(widest, _FASTEST_CALL)))
+        fastest = _FASTEST_QUANTISED_CALL if file.quantised else _FASTEST_FLOAT_CALL
+        engine.amend(max_call=max(engine.min_call, min(widest, fastest)))
     if widest > 1 and not facts.all_rows:
         notices.append(
             "The file gives logits for a call's last token only, so each scored token takes a "

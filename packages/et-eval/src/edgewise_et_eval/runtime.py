@@ -111,6 +111,13 @@ class PteFile:
         stated = self.metadata.get("get_max_context_len") or self.metadata.get("get_max_seq_len")
         return stated[0] if stated else None
 
+    @property
+    def quantised(self) -> bool:
+        """Whether the program names scales, as XNNPACK does for quantised weights."""
+        with self.path.open("rb") as file:
+            magic, _, size = struct.unpack("<8x4sIQ", file.read(24))
+            return magic == b"eh00" and bool(re.search(rb"scale_[0-9a-f]{64}", file.read(size)))
+
     def set_threads(self, count: int) -> None:
         self._module = None  # its delegates point to the pool
         with native_log():
