@@ -89,6 +89,8 @@ def ray():
     def agree(*_):
         assert scores[-1] == scores[-2]
 
+    evaluate(0, "-d", "ai2_arc", "--ray", "local", prefix=isolated)
+    print(f"Ray: {1000 * about()['seconds']['score'] / about()['units']:.2f} ms a unit")
     compare("local pool, against Ray", side, lambda: side("--ray", "local"), agree, args.repeats)
 
 

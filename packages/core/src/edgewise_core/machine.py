@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import platform
-import resource
 import sys
 from pathlib import Path
 
@@ -51,6 +50,10 @@ def peak_memory() -> int:
         # ru_maxrss would start from the parent's size.
         status = Path("/proc/self/status").read_text()
         return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

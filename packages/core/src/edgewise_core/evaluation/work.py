@@ -31,6 +31,8 @@ class Windows:
 
     @classmethod
     def choose(cls, asked: int | None, context_length: int | None) -> "Windows":
+        if context_length and asked == context_length + 1:
+            asked = context_length  # ExecuTorch exports for a length of N hold N - 1 tokens
         if asked and context_length and asked > context_length:
             raise UsageError(
                 f"--max-length is {asked}, but the model's context is {context_length}. "
