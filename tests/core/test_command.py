@@ -19,6 +19,8 @@ def test_a_run_writes_the_results_and_keeps_the_earlier_file(tmp_path):
     assert ast.literal_eval(done.stdout) == results["results"]
     assert [path.read_text() for path in tmp_path.glob("results-*.json")] == ['"earlier"']
     assert (ours["format"], ours["window"], ours["resumed_units"]) == (1, 64, 0)
+    assert (results["n-shot"][tasks[1]], results["versions"][tasks[1]]) == (0, 1.0)
+    assert ours["options"]["apply_chat_template"] is False
     samples = results["samples"]["edgewise_quick_choice"]
     cut = sum(len("".join(pair)) > 65 for sample in samples for pair in sample["arguments"])
     assert ours["truncated"] == {"edgewise_quick_choice": cut, "edgewise_quick_text": 0}

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -21,8 +22,10 @@ from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.run import evaluate
 from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import check_engine
+from fake_backend import fake_eval, fake_model
 from tiny_models import reference_logits, save_tiny_model, tiny_model
 
+FIXTURES = Path(__file__).parent / "fixtures"
 HTML = '<script>document.title="run"</script><img src=x onerror=document.title="run"> $a_$ &amp;'
 TASKS = """group: mine
 dataset_path: json
@@ -159,14 +162,18 @@ def edited(world, name, file, edit):
     return str(world / name)
 
 
-def test_other_special_tokens_and_templates_are_named(world, runs, monkeypatch):
+def test_other_splits_special_tokens_and_templates_are_named(world, runs):
     save_tiny_model(world / "odd", add_bos=True)
     (world / "odd/chat_template.jinja").write_text("{{ messages[0].content }}")
     for name in ("tokenizer_config.json", "config.json", "generation_config.json"):
         text = (world / "odd" / name).read_text()
         text = text.replace('"<|im_end|>"', '"<|endoftext|>"').replace('_id": 2', '_id": 0')
         (world / "odd" / name).write_text(text)
-    checks = compare(world, "odd", limit=1)["edgewise"]["checks"]
+    tokenizer = json.loads((world / "odd/tokenizer.json").read_text())
+    tokenizer["model"]["merges"] = tokenizer["model"]["merges"][:20]
+    (world / "odd/tokenizer.json").write_text(json.dumps(tokenizer))
+    split, *checks = compare(world, "odd", limit=1)["edgewise"]["checks"]
+    assert re.search(r"otherwise than the source's. At .* it gives id \d+ where", split)
     assert [text.split(":")[0] for text in checks] == [
         "BOS differs",
         "EOS differs",
@@ -184,6 +191,35 @@ def test_what_cannot_be_compared_is_refused_before_the_run(world, monkeypatch):
     monkeypatch.setattr("edgewise_core.comparison.reference.run_source", pytest.fail)
     with pytest.raises(ModelError, match="shipped tokenizer is not the source's"):
         compare(world, "source", reference=edited(world, "swapped", "tokenizer.json", reverse))
+
+
+def test_another_vocabulary_size_is_refused(world, tmp_path):
+    done = fake_eval(fake_model(tmp_path), "--reference", world / "source")
+    assert (done.returncode, done.results) == (1, None)
+    assert "vocabulary has 259 tokens and the reference's has 320" in done.stderr
+
+
+def test_max_kl_cannot_pass_for_want_of_scored_tokens(world, tmp_path):
+    task = {"task": "write", "dataset_path": "json", "test_split": "test"}
+    task |= {"dataset_kwargs": {"data_files": {"test": str(world / "data.jsonl")}}}
+    (tmp_path / "write.yaml").write_text(
+        json.dumps({**task, "doc_to_text": "q", "doc_to_target": "q"})
+    )
+    gate = ["-d", "write.yaml", "--reference", world / "source", "--max-kl", 1]
+    done = fake_eval(fake_model(tmp_path), *gate)
+    assert done.returncode == 2
+    assert "only generate" in done.stderr
+
+
+@pytest.mark.data
+def test_a_group_is_compared_over_all_its_questions(world, data_dir):
+    results = compare(world, "damaged", tasks=["ceval-valid"], limit=1, data_dir=data_dir)
+    reference = dict(results["edgewise"]["reference"])
+    group = reference.pop("ceval-valid")
+    assert group["metrics"]["acc,none"]["questions"] == len(reference) == 52
+    assert group["metrics"]["acc,none"]["interval"]
+    assert group["flipped"] == sum(subject["flipped"] for subject in reference.values())
+    assert len(verdict.broken_bounds(results, 1e-3, None)) == 1
 
 
 def run_compare(*arguments):
@@ -208,22 +244,17 @@ def test_compare_gives_the_paired_difference(world, runs):
     ],
 )
 def test_compare_names_why_runs_cannot_be_paired(tmp_path, options, words):
-    from fake_backend import fake_eval, fake_model
-
     fake_eval(fake_model(tmp_path), "--limit", 2, *options)
     done = run_compare(FIXTURES / "results-1-plain.json", tmp_path / "results.json")
     assert done.exit_code == 2
     assert words in done.output
 
 
-FIXTURES = Path(__file__).parent / "fixtures"
-
-
 def test_results_of_format_1_open(tmp_path):
     done = run_compare(
         *sorted(FIXTURES.glob("results-1-int*.json")), "--report", tmp_path / "r.html"
     )
-    assert "-0.1622 to +0.0194" in done.output or "-0.0194 to +0.1622" in done.output
+    assert "-0.0194 to +0.1622" in done.output
     assert "worse than its source" in (tmp_path / "r.html").read_text()
     (tmp_path / "later.json").write_text('{"edgewise": {"format": 2}}')
     with pytest.raises(UsageError, match="Upgrade"):

@@ -150,3 +150,13 @@ def test_faults_in_own_tasks_are_named(tmp_path):
     data.write_text('{"question": "a", "a": "b"}')
     with pytest.raises(EdgewiseError, match="'q' is undefined"):
         arguments(str(task))
+
+
+def test_csv_words_stay_words_and_empty_rows_are_no_questions(tmp_path):
+    task, data = tmp_path / "mine.yaml", tmp_path / "data.csv"
+    task.write_text(TASK.format(kind="csv", data=data))
+    data.write_text("q,a\nSodium?,NA\nNothing?,null\n")
+    assert arguments(str(task)) == [("Sodium?", " NA"), ("Nothing?", " null")]
+    data.write_text("q,a\nWho?,me\n,\n")
+    with pytest.raises(EdgewiseError, match=r"Row 2 below the header .* is empty"):
+        arguments(str(task))
