@@ -153,6 +153,9 @@ def test_wrong_paths(xpu_gen, model, copy_of, tmp_path):
     assert "no folder" in xpu_gen(tmp_path / "absent", code=1).stderr
     assert "no config.json" in xpu_gen(tmp_path, code=1).stderr
     assert "is a file" in xpu_gen(model / "weights.bin", code=1).stderr
+    other = copy_of("moonlight")
+    edit_json(other / "config.json", vocab_size=100)
+    assert "do not belong together" in xpu_gen(other, "--tokenizer", model, code=1).stderr
     folder = copy_of("llama")
     (folder / "chat_template.jinja").unlink()
     assert "Use --raw" in xpu_gen(folder, code=2).stderr

@@ -111,7 +111,7 @@ def _write(text: str) -> None:
 
 
 def _peak_mb() -> int:
-    from edgewise_xpu_gen.resources import peak_memory
+    from edgewise_core.machine import peak_memory
 
     return round(peak_memory() / 2**20)
 

@@ -13,6 +13,7 @@ import numpy as np
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.files import cache_folder, content_hash, staged
 from edgewise_core.hub import TEXT_FILES
+from edgewise_core.machine import cores
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_xpu_gen import resources
 from edgewise_xpu_gen.checkpoint import Checkpoint
@@ -118,7 +119,7 @@ def _write(
         except ValueError as error:
             raise ModelError(f"{weight.name} has {error}. Download the model again.") from error
 
-    threads = threads or resources.default_threads()
+    threads = threads or cores()
     with staged(target) as folder, ThreadPoolExecutor(threads) as pool:
         folder.mkdir()
         with (folder / WEIGHTS).open("wb") as file:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from edgewise_core.engine import Engine
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
-from edgewise_core.tokenizer import Tokenizer
+from edgewise_core.machine import cores
+from edgewise_core.tokenizer import Tokenizer, check_size
 from edgewise_core.tokenizer_files import find_vocabulary, load_tokenizer
 from edgewise_xpu_gen import DEVICES, ENGINES, ipex, resources
 from edgewise_xpu_gen.architectures import decoder
@@ -42,7 +43,7 @@ def load(
             raise UsageError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}.")
     if trust_remote_code and engine != "ipex-llm":
         raise UsageError("Only --engine ipex-llm runs a model's code. Drop --trust-remote-code.")
-    threads = threads or resources.default_threads()
+    threads = threads or cores()
     chosen = _choose_device(device, engine)
     source = Source.find(model)
     picked = _choose_engine(source, engine, chosen)
@@ -104,7 +105,10 @@ def _choose_engine(source: Source, engine: str, device: str) -> str:
 
 def _tokenizer(source: Source, given: str | os.PathLike[str] | None) -> Tokenizer:
     if given is not None:
-        return load_tokenizer(os.fspath(given))
+        words = load_tokenizer(os.fspath(given))
+        if isinstance(size := source.config.get("vocab_size"), int):
+            check_size(words, size, "Give --tokenizer the model's own.")
+        return words
     if source.kind == "save_low_bit" and find_vocabulary(source.folder) is None:
         original = Path(str(source.config.get("_name_or_path")))
         if not (original.is_absolute() and find_vocabulary(original)):

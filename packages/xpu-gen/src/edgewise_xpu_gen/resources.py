@@ -1,19 +1,11 @@
-"""What this machine has, and refusing a job that it cannot hold."""
+"""Refusing a job that this machine cannot hold."""
 
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import psutil
 
 from edgewise_core.errors import EdgewiseError
-
-
-def default_threads() -> int:
-    """One for each physical core that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else sys.maxsize
-    return min(allowed, psutil.cpu_count(logical=False) or os.cpu_count() or 1)
 
 
 def total_memory() -> int:
@@ -24,20 +16,6 @@ def total_memory() -> int:
         if file.is_file() and (limit := file.read_text().strip()).isdigit():
             total = min(total, int(limit))
     return total
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has held in the host's memory."""
-    if sys.platform == "linux":
-        # getrusage would report the peak of the process that started this one, if that is higher.
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-    elif sys.platform == "win32":  # noqa: RET505 - mypy follows only one chain of platforms
-        return psutil.Process().memory_info().peak_wset
-    else:
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def check_memory(needed: int, memory: int, owner: str = "this machine") -> None:

@@ -124,8 +124,9 @@ class _Graph:
             offset, first = start % layout.TILE, start // layout.TILE
             count, at = min(_PIECE, rows.stop - start), start - rows.start
             tiles = blocks[index][first : layout.pieces(start + count, layout.TILE)]
-            for whole, part in zip((codes, scales), layout.unpack(tiles, bits), strict=True):
-                whole[index, at : at + count] = part[offset : offset + count]
+            some_codes, some_scales = layout.unpack(tiles, bits)
+            codes[index, at : at + count] = some_codes[offset : offset + count]
+            scales[index, at : at + count] = some_scales[offset : offset + count]
 
         starts = range(rows.start, rows.stop, _PIECE)
         list(self._pool.map(fill, itertools.product(range(len(blocks)), starts)))
