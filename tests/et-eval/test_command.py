@@ -83,7 +83,10 @@ def test_wrong_usage(et_eval, words, message):
 def test_python_api_by_class_and_by_name(models):
     with ExecuTorchLM(models.pte("static"), workers=1) as model:
         assert_like_hf(evaluate(model), models.source)
-    by_name = evaluate("executorch", f"path={models.pte('no_cache')},workers=1")
+    # The length that the file was exported for, which is one more than it holds.
+    by_name = evaluate(
+        "executorch", f"path={models.pte('no_cache')},workers=1,max_length={CONTEXT}"
+    )
     assert_like_hf(by_name, models.source)
 
 
