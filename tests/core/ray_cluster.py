@@ -15,7 +15,7 @@ from fake_backend import command, fake_eval, fake_model
 assert [name for _, name in socket.if_nameindex()] == ["lo"]
 folder, options = Path(sys.argv[1]), sys.argv[2:]
 log = folder / "loads"
-model = fake_model(folder, delay=0.01, log=str(log))
+model = fake_model(folder, delay=0.02, log=str(log))
 local = fake_eval(model, *options, "--ray", "local", "--fresh")
 assert local.returncode == 0, local.stderr
 log.unlink()
@@ -33,9 +33,11 @@ with private_ray():
         run = command(model, *options, "--ray", cluster.address)
         process = subprocess.Popen(run, cwd=folder, stdout=sys.stderr, stderr=subprocess.PIPE)
         journal = folder / "driver/edgewise/journal/units-1.sqlite-wal"
-        while process.poll() is None and not (
-            journal.exists() and journal.stat().st_size > 200_000 and "/other/" in log.read_text()
-        ):
+        while process.poll() is None and not (journal.exists() and "/other/" in log.read_text()):
+            time.sleep(0.02)
+        # About eight more units, so that the other node has finished one.
+        size = journal.stat().st_size
+        while process.poll() is None and journal.stat().st_size < size + 160_000:
             time.sleep(0.02)
         cluster.remove_node(node, allow_graceful=False)
         errors = process.communicate()[1].decode()

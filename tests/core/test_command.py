@@ -1,4 +1,5 @@
 import ast
+import contextlib
 import os
 import pty
 import re
@@ -34,9 +35,14 @@ def test_a_terminal_gets_a_table_and_a_progress_bar(tmp_path):
     reader, writer = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "40"], stdin=writer, check=True)
     run = command(fake_model(tmp_path), "-f", 2, "--fresh")
-    subprocess.run(run, cwd=tmp_path, stdout=writer, stderr=writer, check=True)
-    os.set_blocking(reader, False)
-    screen = os.read(reader, 2**16).decode()
+    process = subprocess.Popen(run, cwd=tmp_path, stdout=writer, stderr=writer)
+    os.close(writer)
+    shown = b""
+    with contextlib.suppress(OSError):  # how Linux ends a terminal's output
+        while chunk := os.read(reader, 4096):
+            shown += chunk
+    assert process.wait() == 0
+    screen = shown.decode()
     for expected in ("Std. error", "Truncated", "± 0.0", "Window: 32768 tokens, and 2048", "tok/s"):
         assert expected in screen
     assert "banner" not in screen

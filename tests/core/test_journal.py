@@ -19,7 +19,7 @@ from edgewise_core.evaluation.journal import Journal
 from fake_backend import FakeBackend, command, fake_eval, fake_model
 from lm_requests import ask
 
-OPTIONS = ["-f", 5, "--log-samples", "--workers", 2]
+OPTIONS = ["-f", 5, "--log-samples", "--workers", 2, "--threads", 1]
 
 
 def start(model, *options, **settings):
@@ -59,13 +59,14 @@ def unbroken(tmp_path_factory):
 
 
 def test_twenty_kills_of_the_command_lose_nothing(tmp_path, unbroken):
-    model, moments = fake_model(tmp_path, delay=0.004), random.Random(0)
+    model, moments = fake_model(tmp_path, delay=0.01), random.Random(0)
     for kill in range(20):
-        process = start(model, *OPTIONS)
-        if kill % 4:
-            before = stored(tmp_path)
-            wait_for(lambda: stored(tmp_path) > before)  # noqa: B023
-        time.sleep(moments.uniform(0, 0.02 if kill % 4 else 1.5))
+        # Every fourth kill may come during start-up, and the rest come just after a new unit.
+        before = stored(tmp_path)
+        early = time.monotonic() + (9999 if kill % 4 else moments.uniform(0, 1.5))
+        process = start(model, *OPTIONS, "--workers", 1)
+        wait_for(lambda: stored(tmp_path) > before or time.monotonic() > early)  # noqa: B023
+        time.sleep(moments.uniform(0, 0.05))
         workers = process.children()
         process.kill()
         assert process.wait() == -signal.SIGKILL
@@ -79,7 +80,7 @@ def test_twenty_kills_of_the_command_lose_nothing(tmp_path, unbroken):
 def test_twenty_kills_of_workers_change_no_score(tmp_path, unbroken):
     log, moments = tmp_path / "loads", random.Random(1)
     (tmp_path / "die once").touch()  # while it loads
-    process = start(fake_model(tmp_path, delay=0.004, log=str(log)), *OPTIONS, "--workers", 1)
+    process = start(fake_model(tmp_path, delay=0.01, log=str(log)), *OPTIONS, "--workers", 1)
     count = 0
     for _ in range(20):
         # Once the unit of the last kill is done: two deaths on one unit would end the run.

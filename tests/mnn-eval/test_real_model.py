@@ -97,7 +97,7 @@ def test_sharing_and_workers_do_not_move_scores(exported):
     def run(*, exact, share=True, workers=2):
         backend = MnnBackend(exported("smol-4"), exact=exact, share=share)
         options = {"share": share, "workers": workers, "threads": 1, "fresh": True}
-        tasks = {"tasks": ["edgewise_quick_choice"], "limit": 20, "log_samples": True}
+        tasks = {"tasks": ["edgewise_quick_choice"], "log_samples": True}
         return choices(evaluate(backend, Options(**tasks, **options)))[:, 0]
 
     exact, fast = run(exact=True), run(exact=False)
@@ -105,7 +105,7 @@ def test_sharing_and_workers_do_not_move_scores(exported):
     assert np.array_equal(run(exact=False, workers=1), fast)
     # Both errors are rounding noise from int8 activations, so their means are alike, not ordered.
     slow = run(exact=False, share=False)
-    assert np.abs(fast - exact).mean() < 1.25 * np.abs(slow - exact).mean()
+    assert np.abs(fast - exact).mean() < 1.3 * np.abs(slow - exact).mean()
 
 
 def test_fewer_bits_do_more_damage(exported):

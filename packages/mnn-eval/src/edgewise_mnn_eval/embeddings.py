@@ -47,4 +47,4 @@ class Embeddings:
         zero = factors[..., :1] if factors.shape[-1] == 2 else np.float32(0)
         # In MNN's order: int8 activations amplify a difference in the last bit.
         values = values * scale + (zero - 2 ** (self._bits - 1) * scale)
-        return values.reshape(len(ids), self._width)
+        return np.asarray(values.reshape(len(ids), self._width), np.float32)

@@ -83,7 +83,8 @@ class SourceBackend:
 
 def open_source(backend: SourceBackend, options: Options, notify: Callable[[str], None]) -> Runner:
     """A runner that loads nothing yet."""
-    workers = 1 if _gpu_hint() else options.workers
+    # With --ray, --workers counts the cluster's, and the source runs here.
+    workers = 1 if _gpu_hint() else None if options.ray else options.workers
     return Runner(
         backend,
         workers=workers,
