@@ -103,7 +103,8 @@ def test_sharing_and_workers_do_not_move_scores(exported):
     exact, fast = run(exact=True), run(exact=False)
     np.testing.assert_allclose(run(exact=True, share=False), exact, rtol=0, atol=0.001)
     assert np.array_equal(run(exact=False, workers=1), fast)
-    # Both errors are rounding noise from int8 activations, so their means are alike, not ordered.
+    # Both errors are rounding noise from int8 activations. Over 40 questions their ratio varies
+    # by about 0.1.
     slow = run(exact=False, share=False)
     assert np.abs(fast - exact).mean() < 1.3 * np.abs(slow - exact).mean()
 
