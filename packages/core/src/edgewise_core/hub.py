@@ -32,3 +32,13 @@ def model_folder(name: str | os.PathLike[str], files: Sequence[str] = MODEL_FILE
             f"{name} is not a folder, and could not be fetched from the Hugging Face Hub "
             f"({reason}). Check the name, or download the model and give its folder."
         ) from error
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files that `model_folder` would download, in a fixed order."""
+    return sorted({path for pattern in MODEL_FILES for path in folder.glob(pattern)})
+
+
+def source_name(name: str | os.PathLike[str]) -> str:
+    """What to record so that `model_folder` finds the model again from any working directory."""
+    return str(Path(name).resolve() if Path(name).is_dir() else name)

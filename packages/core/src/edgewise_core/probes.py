@@ -16,11 +16,12 @@ def probe_tokens(facts: Facts, count: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(facts.vocab_size), k=count)
 
 
-def rewind_is_exact(engine: Engine, *, kept: int = 6, dropped: int = 6) -> bool:
-    """Whether running `dropped` tokens and going back over them leaves no trace.
+def rewind_is_exact(engine: Engine) -> bool:
+    """Whether running a few tokens and going back over them leaves no trace.
 
-    A sliding-window cache fails only when `kept + dropped` is more than it holds.
+    This finds recurrent state. A ring-buffer cache needs a probe that wraps it.
     """
+    kept = dropped = 6
     facts = engine.facts
 
     def run(count: int, start: int, seed: int) -> Logits:

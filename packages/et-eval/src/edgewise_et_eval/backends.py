@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edgewise_core.backend import Model
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.hub import model_folder
+from edgewise_core.hub import model_folder, source_name
 from edgewise_core.tokenizer_files import tokenizer_files
 from edgewise_core.worker import thread_limits
 from edgewise_et_eval.export.record import recorded_source
@@ -155,8 +155,7 @@ def hub_model(name: str, tokenizer: str | None) -> tuple[Path, Path, str]:
             f"{name} has no config.json, so it is not a Hugging Face model. Give an exported file "
             "with --pte, or a checkpoint with --checkpoint and --params."
         )
-    source = str(folder) if Path(name).is_dir() else name
-    return folder, tokenizer_files(tokenizer or folder)[0], source
+    return folder, tokenizer_files(tokenizer or folder)[0], source_name(name)
 
 
 def _size(files: list[Path]) -> int:

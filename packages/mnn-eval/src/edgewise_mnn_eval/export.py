@@ -11,7 +11,7 @@ from pathlib import Path
 
 from edgewise_core.errors import EdgewiseError, UsageError, require
 from edgewise_core.files import read_json_object, staged
-from edgewise_core.hub import MODEL_FILES, model_folder
+from edgewise_core.hub import model_files, model_folder, source_name
 from edgewise_core.worker import Process, WorkerDiedError
 from edgewise_mnn_eval.folder import RECORD, RECORD_FORMAT, ModelFolder
 
@@ -41,7 +41,7 @@ def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, bit
         (scratch / "model").rename(folder)
         record = {
             "format": RECORD_FORMAT,
-            "source": str(source if Path(model).is_dir() else model),
+            "source": source_name(model),
             "context_length": config.get("text_config", config).get("max_position_embeddings"),
             "bits": bits,
         }
@@ -52,7 +52,7 @@ def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, bit
 def _link_data_files(source: Path, target: Path) -> None:
     """llmexport always trusts remote code, so it gets a view of the model that has none."""
     target.mkdir(parents=True)
-    for path in {path for pattern in MODEL_FILES for path in source.glob(pattern)}:
+    for path in model_files(source):
         if path.name.endswith("config.json"):
             config = read_json_object(path)
             config.pop("auto_map", None)

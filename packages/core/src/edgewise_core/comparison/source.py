@@ -21,7 +21,7 @@ from edgewise_core.evaluation.runner import Outcome, Runner, code_hash
 from edgewise_core.evaluation.session import Description
 from edgewise_core.evaluation.work import Work
 from edgewise_core.files import read_json_object
-from edgewise_core.hub import MODEL_FILES, model_folder
+from edgewise_core.hub import model_files, model_folder
 from edgewise_core.tokenizer_files import load_tokenizer
 
 
@@ -40,8 +40,7 @@ class SourceBackend:
             )
 
     def files(self) -> list[Path]:
-        found = {path for pattern in MODEL_FILES for path in self.path.glob(pattern)}
-        return sorted(path for path in found if not path.name.startswith("results"))
+        return [path for path in model_files(self.path) if not path.name.startswith("results")]
 
     def memory(self) -> int:
         # 16-bit weights double, and are mapped beside their copy while they load.

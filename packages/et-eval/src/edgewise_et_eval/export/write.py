@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.files import staged
-from edgewise_core.hub import model_folder
+from edgewise_core.hub import model_folder, source_name
 from edgewise_core.tokenizer import check_size
 from edgewise_core.tokenizer_config import CONFIG_FILES
 from edgewise_core.tokenizer_files import VOCABULARY_FILES, load_tokenizer, tokenizer_files
@@ -72,7 +72,7 @@ def export(
             lower(source, recipe, step).write_to_file(file)
         prove(CalleeEngine(PteFile(path).callee(None)))
     beside = _copy_tokenizer(tokenizer_files(folder), output)
-    origin = str(folder) if Path(model).is_dir() else model
+    origin = source_name(model)
     write_record(output, source=origin, quantize=quantize, group_size=group_size)
     tell(
         f"Every linear layer has 4-bit weights in groups of {group_size}; the embedding table and "
