@@ -107,6 +107,12 @@ def test_an_existing_output_is_kept(checkpoint, converted, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+def test_the_current_folder_is_not_replaced(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="current folder"):
+        convert(checkpoint("llama")[0], ".")
+
+
 def test_too_large_is_refused_before_the_weights_are_read(copy_of, tmp_path, monkeypatch):
     folder = copy_of("llama")
     (folder / "model.safetensors").unlink()

@@ -10,12 +10,22 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.errors import EdgewiseError
+from edgewise_core.errors import EdgewiseError, UsageError
 
 
 def cache_folder(name: str) -> Path:
     """The folder of one of our caches. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgewise" / name
+
+
+def new_folder(output: str | os.PathLike[str]) -> Path:
+    """The real path of `output`, once it is known that `staged` can put a folder there."""
+    target = Path(output).resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{output} already exists. Name a new folder, or delete that one first.")
+    if target == Path.cwd():  # replacing it would leave the user's shell in a deleted folder
+        raise UsageError("The output cannot be the current folder. Name a new folder.")
+    return target
 
 
 @contextlib.contextmanager

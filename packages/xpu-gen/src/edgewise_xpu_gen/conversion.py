@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.files import cache_folder, content_hash, staged
+from edgewise_core.files import cache_folder, content_hash, new_folder, staged
 from edgewise_core.hub import TEXT_FILES
 from edgewise_core.machine import cores
 from edgewise_core.tokenizer_files import load_tokenizer
@@ -49,11 +49,7 @@ def convert(
 ) -> Path:
     """Quantise a Hugging Face folder or Hub id into `output`, which appears whole or not at all."""
     check_settings(bits, threads)
-    target = Path(output).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{output} already exists. Name a new folder, or delete that one first.")
-    if target == Path.cwd():
-        raise UsageError("The output cannot be the current folder. Name a new folder.")
+    target = new_folder(output)
     source = Source.find(model)
     if source.kind != "checkpoint":
         raise UsageError(f"{model} is already converted ({source.kind}). Give the original model.")
