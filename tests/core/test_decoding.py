@@ -1,7 +1,7 @@
 import functools
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
@@ -65,6 +65,32 @@ def test_streaming_decodes_a_few_tokens_at_a_time():
             return metaspace().decode(ids)
 
     assert "".join(streamed(Watched(), [3, 0, 2, *EURO] * 200)) == "a a€" * 200
+
+
+class Bytes:
+    """Whole and broken characters, one that straddles its tokens, and a special token."""
+
+    PIECES = (b"", b"a", b"\xff", b"\x80", b"\xf0", b"\x9f", b"\xe2\x82", b"\xac\xe2\x82", b"\xac")
+
+    def __init__(self, most):
+        self.most = most
+
+    def decode(self, ids):
+        assert len(ids) <= self.most
+        return b"".join(self.PIECES[id_] for id_ in ids).decode(errors="replace")
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(st.integers(0, 8), st.sampled_from([1, 1, 1, 2, 7, 9, 40])), max_size=12))
+def test_long_runs_of_broken_bytes_and_special_tokens_stream_in_a_short_window(runs):
+    ids = [id_ for id_, count in runs for _ in range(count)]
+    assert "".join(streamed(Bytes(most=18), ids)) == Bytes(len(ids)).decode(ids)
+
+
+@given(st.lists(st.sampled_from([[0], [8], [9], [10], EURO]), max_size=30))
+def test_text_after_broken_bytes_is_not_lost(parts):
+    ids = [3, *(id_ for part in parts for id_ in part), 4, 2]
+    assert "".join(streamed(metaspace(), ids)).encode("ascii", "ignore") == b"ab a"
 
 
 def whole_text_rule(ids, budget, stop_ids, stops):

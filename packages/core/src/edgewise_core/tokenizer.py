@@ -6,6 +6,10 @@ from typing import Protocol
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import ModelError
 
+_BROKEN = "\ufffd"
+# The most tokens that one character can take: its bytes in UTF-8.
+_CHARACTER_TOKENS = 4
+
 
 class Tokenizer(Protocol):
     @property
@@ -59,20 +63,38 @@ class TextStream:
         # start of a text), so the tokens of the last piece stay in the window.
         self._window: list[int] = []
         self._read = 0
-        self._read_text = ""
+        self._text = self._read_text = ""
 
     def push(self, token: int) -> str:
         """The text that `token` completes: empty in the middle of a character."""
+        decode = self._tokenizer.decode
         self._window.append(token)
-        text = self._tokenizer.decode(self._window)
-        if len(text) <= len(self._read_text) or text.endswith("\ufffd"):
+        text, before = decode(self._window), self._text
+        self._text = text
+        if text == before and not decode([token, token]):  # a special token, which is not shown
+            self._window.pop()
             return ""
-        piece = text[len(self._read_text) :]
-        del self._window[: self._read]
+        piece = self._unread(text)
+        if piece and not piece.endswith(_BROKEN):
+            del self._window[: self._read]
+            self._read_text = self._text = decode(self._window)
+        elif len(self._window) - self._read > 2 * _CHARACTER_TOKENS:
+            # Of a long run of broken characters, only the last can still become whole.
+            del self._window[:-_CHARACTER_TOKENS]
+            self._text = decode(self._window)
+            piece, self._read_text = piece.removesuffix(_BROKEN), self._text.removesuffix(_BROKEN)
+        else:
+            return ""
         self._read = len(self._window)
-        self._read_text = self._tokenizer.decode(self._window)
         return piece
 
     def flush(self) -> str:
         """What is left when no more tokens come."""
-        return self._tokenizer.decode(self._window)[len(self._read_text) :]
+        return self._unread(self._text)
+
+    def _unread(self, text: str) -> str:
+        # Llama 2's decoder spells a whole run of bytes as broken until its last character ends.
+        read = (
+            self._read_text if text.startswith(self._read_text) else self._read_text.rstrip(_BROKEN)
+        )
+        return text[len(read) :]
