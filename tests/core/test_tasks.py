@@ -13,22 +13,6 @@ from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.tasks import Tasks
 from tiny_models import CHAT_TEMPLATE
 
-TASK = """task: mine
-dataset_path: {kind}
-dataset_kwargs:
-  data_files:
-    test: {data}
-test_split: test
-output_type: loglikelihood
-doc_to_text: "{{{{q}}}}"
-doc_to_target: " {{{{a}}}}"
-metric_list:
-  - metric: acc
-"""
-DATA = {
-    "json": '{"q": "Où?", "a": "ici"}\n{"q": "Who?", "a": "me"}\n',
-    "csv": "q,a\nOù?,ici\nWho?,me\n",
-}
 CHAT = ChatTemplate(CHAT_TEMPLATE)
 
 
@@ -95,30 +79,9 @@ def test_prompts_and_scores_are_those_of_simple_evaluate(
     assert "from_string" not in vars(lm_eval.utils.env)
 
 
-@pytest.mark.parametrize("kind", DATA)
-@pytest.mark.parametrize(
-    "save",
-    [
-        str,
-        lambda t: "\ufeff" + t,
-        lambda t: t.replace("\n", "\r\n"),
-        lambda t: t.replace("\n", "\n\n"),
-    ],
-    ids=["clean", "BOM", "CRLF", "blank lines"],
-)
-def test_own_tasks_as_people_save_them(tmp_path, kind, save):
-    folder = tmp_path / "mes tâches"
-    folder.mkdir()
-    data = folder / f"data.{kind}"
-    data.write_bytes(save(DATA[kind]).encode())
-    (folder / "mine.yaml").write_bytes(save(TASK.format(kind=kind, data=data)).encode())
-    expected = [("Où?", " ici"), ("Who?", " me")]
-    assert arguments("mine", include_path=[folder]) == expected
-    assert arguments(str(folder / "mine.yaml")) == expected
-
-
 @pytest.mark.data
 def test_edited_data_is_read_again(tmp_path, data_dir):
+    tmp_path /= "données [2]"
     shutil.copytree(data_dir / "baber", tmp_path / "baber", copy_function=shutil.copyfile)
     rows = tmp_path / "baber/piqa/default/validation.jsonl"
     first = json.loads(rows.read_text().splitlines()[0])
@@ -135,28 +98,3 @@ def test_an_unknown_task_suggests_the_nearest():
 def test_missing_data_names_its_place(tmp_path):
     with pytest.raises(EdgewiseError, match="allenai/ai2_arc is missing"):
         arguments("arc_easy", data_dir=tmp_path)
-
-
-def test_faults_in_own_tasks_are_named(tmp_path):
-    task, data, notices = tmp_path / "mine.yaml", tmp_path / "data.json", []
-    task.write_text("task: mine\n  bad: [")
-    with pytest.raises(UsageError, match="no task 'mine'"):
-        arguments("mine", include_path=[tmp_path], notify=notices.append)
-    assert "mine.yaml" in notices[0]
-    assert "line 2" in notices[0]
-    task.write_text(TASK.format(kind="json", data=data))
-    with pytest.raises(EdgewiseError, match=r"Cannot read .*data\.json"):
-        arguments(str(task))
-    data.write_text('{"question": "a", "a": "b"}')
-    with pytest.raises(EdgewiseError, match="'q' is undefined"):
-        arguments(str(task))
-
-
-def test_csv_words_stay_words_and_empty_rows_are_no_questions(tmp_path):
-    task, data = tmp_path / "mine.yaml", tmp_path / "data.csv"
-    task.write_text(TASK.format(kind="csv", data=data))
-    data.write_text("q,a\nSodium?,NA\nNothing?,null\n")
-    assert arguments(str(task)) == [("Sodium?", " NA"), ("Nothing?", " null")]
-    data.write_text("q,a\nWho?,me\n,\n")
-    with pytest.raises(EdgewiseError, match=r"Row 2 below the header .* is empty"):
-        arguments(str(task))

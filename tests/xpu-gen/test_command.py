@@ -192,12 +192,13 @@ def test_prompts_file(xpu_gen, model, record, tmp_path):
         ("a.txt", b"One\n{two} \xc3\xa9\n"),
         ("a.txt", b"\xef\xbb\xbfOne \r\n\r\n \r\n{two} \xc3\xa9"),
         ("a.txt", b'\n{"prompt": "One"}\n{"prompt": "{two} \\u00e9"}\n'),
+        ("a.json", b'[\n  "One",\n  {"prompt": "{two} \xc3\xa9"}\n]'),
         ("a.JSONL", b'\xef\xbb\xbf"One"\r\n\r\n{"prompt": "{two} \xc3\xa9"}\r\n'),
     ],
 )
 def test_files_as_people_save_them(name, data, tmp_path):
     (tmp_path / name).write_bytes(data)
-    assert read_prompts(tmp_path / name) == [Prompt("One"), Prompt("{two} é")]
+    assert list(read_prompts(tmp_path / name).values()) == [Prompt("One"), Prompt("{two} é")]
 
 
 @pytest.mark.parametrize(
@@ -205,13 +206,17 @@ def test_files_as_people_save_them(name, data, tmp_path):
     [
         (b"\n \n", "no prompts"),
         ("One".encode("utf-16"), "not UTF-8"),
-        (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: Each line must be"),
+        (b'{"prompt": "a"}\n\n{"prompt": ', "line 3: This is not valid JSON"),
+        (b'{"prompt": "a"}\n7', "line 2: Each line must be"),
+        (b'{"prompt": "a"} {"prompt": "b"}', "line 1: This line has two"),
+        (b"One\r\nCaf\xe9", "line 2: This is not UTF-8"),
+        (b'{"Prompt": "a"}', "'Prompt' is not one of"),
         (b'{"prompt": "a", "max_tokens": 3}', "'max_tokens' is not one of"),
         (b'{"prompt": 3}', "must be strings"),
         (b'{"prompt": "a", "n_predict": "3"}', "whole number"),
         (b'{"messages": []}', "role and content"),
         (b'{"messages": "a"}', "role and content"),
-        (b"a\n" + b"z" * 1100, "Prompt 2: The prompt has"),
+        (b"a\n\n" + b"z" * 1100, "line 3: The prompt has"),
     ],
 )
 def test_wrong_prompts_files(data, message, xpu_gen, model):

@@ -162,11 +162,11 @@ def _print_live(
 
 
 def _print_many(
-    generator: "Generator", prompts: "list[Prompt]", options: "Options", batch_size: int
+    generator: "Generator", prompts: "dict[str, Prompt]", options: "Options", batch_size: int
 ) -> None:
     started, tokens = time.perf_counter(), 0
     results = generator.generate_many(prompts, options, batch_size=batch_size)
-    for index, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
+    for index, (prompt, result) in enumerate(zip(prompts.values(), results, strict=True)):
         given = {
             key: value for key in ("id", "prompt") if (value := getattr(prompt, key)) is not None
         }

@@ -3,7 +3,7 @@
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -116,21 +116,26 @@ class Generator:
 
     def generate_many(
         self,
-        prompts: Iterable[str | Prompt],
+        prompts: Iterable[str | Prompt] | Mapping[str, str | Prompt],
         options: Options | None = None,
         *,
         batch_size: int = 16,
     ) -> Iterator[Generation]:
-        """Results in input order. Every prompt is checked before the first one runs."""
+        """Results in input order. Every prompt is checked before the first one runs.
+
+        The keys of a mapping name its prompts in messages.
+        """
         if isinstance(prompts, str):
             raise UsageError("prompts is one string. Give a list, or call generate.")
         requests: list[Request] = []
         seen: Counter[int] = Counter()
-        for number, prompt in enumerate(prompts, 1):
+        if not isinstance(prompts, Mapping):
+            prompts = {f"Prompt {number}": prompt for number, prompt in enumerate(prompts, 1)}
+        for name, prompt in prompts.items():
             try:
                 requests.append(self._request(prompt, options or Options(), seen))
             except EdgewiseError as error:
-                raise type(error)(f"Prompt {number}: {error}") from error
+                raise type(error)(f"{name}: {error}") from error
         cursor = Cursor(self.engine)
         call = self._calls = self._calls + 1
 

@@ -1,6 +1,5 @@
 """Prompts: what they may be, reading a file of them, and their token ids."""
 
-import json
 import re
 import sys
 from collections.abc import Sequence
@@ -10,8 +9,10 @@ from typing import Any
 
 from edgewise_core.chat import ChatTemplate, Message
 from edgewise_core.errors import UsageError
+from edgewise_core.text import decode, json_values
 from edgewise_core.tokenizer import Tokenizer
 
+_STARTS_AS_JSON = re.compile(r'\s*\{.*"(prompt|messages)"\s*:', re.IGNORECASE)
 MOONLIGHT_SYSTEM = "You are a helpful assistant provided by Moonshot-AI."
 _MOONLIGHT_CHAT = ChatTemplate(
     "{% for m in messages %}<|im_{{ m.role }}|>{{ m.role }}<|im_middle|>{{ m.content }}<|im_end|>"
@@ -48,36 +49,30 @@ class Prompt:
             raise UsageError(f"n_predict is {self.n_predict!r}; it must be a whole number from 0.")
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """One prompt a line, as text or JSON. `-` is standard input."""
-    data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    numbered = enumerate(re.split("\r\n|\r|\n", text), 1)
-    lines = [(number, line.strip()) for number, line in numbered if line.strip()]
-    if not lines:
-        raise UsageError(f"{path} has no prompts. Write one on each line.")
-    named_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if not named_json and not re.match(r'\{.*"(prompt|messages)"\s*:', lines[0][1]):
-        return [Prompt(line) for _, line in lines]
-    prompts = []
-    for number, line in lines:
+def read_prompts(path: Path) -> dict[str, Prompt]:
+    """The prompts of a text or JSON Lines file, by their place in it. `-` is standard input."""
+    piped = str(path) == "-"
+    name = "Standard input" if piped else path
+    text = decode(sys.stdin.buffer.read() if piped else path.read_bytes(), name)
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _STARTS_AS_JSON.match(text):
+        values = json_values(text, name)
+    else:
+        lines = enumerate((line.lstrip("\ufeff").strip() for line in text.split("\n")), 1)
+        values = ((f"{name}, line {number}", line) for number, line in lines if line)
+    prompts = {}
+    for place, value in values:
         try:
-            prompts.append(_parse(line))
+            if place in prompts:
+                raise UsageError("This line has two prompts. Give each a line of its own.")
+            prompts[place] = _parse(value)
         except UsageError as error:
-            raise UsageError(f"{path}, line {number}: {error}") from None
+            raise UsageError(f"{place}: {error}") from None
+    if not prompts:
+        raise UsageError(f"{name} has no prompts. Write one on each line.")
     return prompts
 
 
-def _parse(line: str) -> Prompt:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError):
-        value = None
+def _parse(value: Any) -> Prompt:
     if isinstance(value, str):
         return Prompt(value)
     if not isinstance(value, dict):

@@ -14,6 +14,7 @@ from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from edgewise_core.errors import UsageError
+from edgewise_core.text import decode
 
 _STOCK = Path(lm_eval.tasks.__file__).parent
 _OURS = Path(__file__).parent / "quick"
@@ -25,11 +26,18 @@ class Catalogue(dict[str, Any]):
 
     def __init__(self, include_paths: Sequence[Path], notify: Callable[[str], None]) -> None:
         super().__init__(TaskIndex.build([_OURS, *include_paths]))
-        for path in (file for folder in include_paths for file in sorted(folder.rglob("*.yaml"))):
-            try:
-                _read(path)
-            except UsageError as error:  # lm-eval passes over such a file in silence
-                notify(f"Skipped: {error}")
+        for folder in include_paths:
+            for path in sorted(folder.rglob("*.yaml")):
+                try:
+                    config = _read(path)
+                except UsageError as error:  # lm-eval passes over such a file in silence
+                    notify(f"Skipped: {error}")
+                    continue
+                name = config.get("group", config.get("task"))
+                used = self.get(name) if isinstance(name, str) else None
+                if used and used.yaml_path and not used.yaml_path.samefile(path):
+                    notify(f"Skipped: {path}, because {used.yaml_path} defines {name} too.")
+        self._added: dict[str, Path] = {}
 
     def __contains__(self, name: object) -> bool:
         if not super().__contains__(name) and (entry := self._find(str(name))) is not None:
@@ -47,6 +55,8 @@ class Catalogue(dict[str, Any]):
         name = config.get("group", config.get("task"))
         if not isinstance(name, str):
             raise UsageError(f"{path} defines no task. Give it a line such as `task: my_task`.")
+        if not self._added.setdefault(name, path).samefile(path):
+            raise UsageError(f"{self._added[name]} and {path} both define {name}. Rename one.")
         index: dict[str, Any] = {}
         TaskIndex.process_cfg(config, path.resolve(), index)
         self[name] = index[name]
@@ -99,10 +109,16 @@ def _index_of(folder: str) -> dict[str, Any]:
     return index
 
 
+def is_users(task_file: Path) -> bool:
+    return not any(task_file.resolve().is_relative_to(root.resolve()) for root in (_STOCK, _OURS))
+
+
 def _read(path: Path) -> dict[str, Any]:
     try:
         config: dict[str, Any] = load_yaml(path, resolve_func=False)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        if isinstance(error, yaml.reader.ReaderError):
+            decode(path.read_bytes(), path)  # which names the line
         reason = " ".join(str(error).split())
         raise UsageError(f"{path} is not a valid task file: {reason}") from None
     return config

@@ -1,0 +1,67 @@
+"""Reading the text files that users write, with a line number in every message."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from edgewise_core.errors import UsageError
+
+# Files that were joined keep a byte order mark at each seam.
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def decode(data: bytes, name: object) -> str:
+    """UTF-8, without its byte order mark, and with every line ending as "\\n"."""
+    data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    try:
+        text = data.decode()
+        fault = data.find(b"\0")  # UTF-16 text in ASCII letters decodes without an error
+    except UnicodeDecodeError as error:
+        fault = error.start
+    if fault >= 0:
+        line = data.count(b"\n", 0, fault) + 1
+        raise UsageError(f"{name}, line {line}: This is not UTF-8 text. Save the file as UTF-8.")
+    return text
+
+
+def json_values(text: str, name: object) -> Iterator[tuple[str, Any]]:
+    """Each value of JSON Lines, or each item of a JSON list, after its place for messages."""
+    # Python and pandas write a missing number as NaN.
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_object,
+        parse_constant=lambda word: None if word == "NaN" else float(word),
+    )
+    line, start, end = 1, 0, 0
+    while (at := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, start = line + text.count("\n", start, at), at
+        place = f"{name}, line {line}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+            if _SURROGATE_ESCAPE.search(text, start, end):
+                json.dumps(value, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            raise UsageError(
+                f"{place}: This is not valid JSON ({error.msg.removesuffix(' at')} at line "
+                f'{error.lineno}, column {error.colno}). Write one {{"key": "text"}} on each line.'
+            ) from None
+        except UnicodeEncodeError:
+            raise UsageError(f"{place}: A \\u escape is half of a character. Mend it.") from None
+        except RecursionError:
+            raise UsageError(f"{place}: The brackets are nested too deeply.") from None
+        except ValueError as error:
+            raise UsageError(f"{place}: {error}") from None
+        if isinstance(value, list):
+            yield from ((f"{place}, item {n}", item) for n, item in enumerate(value, 1))
+        else:
+            yield place, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"The key {key!r} is given twice. Keep one.")
+        values[key] = value
+    return values

@@ -1,0 +1,261 @@
+"""Task files and data as people write them: the clean file's prompts, or the line and the cause."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from edgewise_core.errors import EdgewiseError, UsageError
+from edgewise_core.evaluation.options import Options
+from edgewise_core.evaluation.rows import read_rows
+from edgewise_core.evaluation.tasks import Tasks
+
+DATA = {
+    "json": '{"q": "Où?", "a": "ici"}\n{"q": "谁?", "a": "我"}\n',
+    "csv": "q,a\nOù?,ici\n谁?,我\n",
+}
+CLEAN = [("Où?", " ici"), ("谁?", " 我")]
+CHOICE = {"output_type": "multiple_choice", "doc_to_target": "a", "doc_to_choice": ["x", "y"]}
+
+
+def instances(*tasks, notify=print, **options):
+    built = Tasks(Options(tasks=tuple(map(str, tasks)), **options), notify).build(None)
+    return [instance for some in built.values() for instance in some]
+
+
+def arguments(*tasks, **options):
+    return [instance.args for instance in instances(*tasks, **options)]
+
+
+def correct(task):
+    """Each question's accuracy for a model that likes the first choice best."""
+    tasks = Tasks(Options(tasks=(str(task),)), print)
+    answers = [(-1.0 - instance.idx, False) for instance in tasks.build(None)["mine"]]
+    return [sample["acc"] for sample in tasks.score({"mine": answers})["samples"]["mine"]]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "mes tâches [2]").mkdir()
+    return tmp_path / "mes tâches [2]"
+
+
+@pytest.fixture
+def task(folder):
+    def write(kind, data, save=str, options=(), **keys):
+        (folder / f"data.{kind}").write_bytes(save(data).encode(errors="surrogateescape"))
+        config = {
+            "task": "mine",
+            "dataset_path": kind,
+            "dataset_kwargs": {"data_files": {"test": f"data.{kind}"}, **dict(options)},
+            "test_split": "test",
+            "output_type": "loglikelihood",
+            "doc_to_text": "{{q}}",
+            "doc_to_target": " {{a}}",
+            "metric_list": [{"metric": "acc"}],
+        }
+        (folder / "mine.yaml").write_bytes(save(yaml.safe_dump(config | keys)).encode())
+        return folder / "mine.yaml"
+
+    return write
+
+
+@pytest.mark.parametrize("kind", DATA)
+@pytest.mark.parametrize(
+    "save",
+    [
+        str,
+        lambda t: "\ufeff" + t,
+        lambda t: t.replace("\n", "\r\n"),
+        lambda t: t.replace("\n", "\r"),
+        lambda t: "\n" + t.replace("\n", "\n \n"),
+    ],
+    ids=["clean", "BOM", "CRLF", "CR", "blank lines"],
+)
+def test_files_as_people_save_them(task, folder, kind, save):
+    assert arguments(task(kind, DATA[kind], save)) == CLEAN
+    assert arguments("mine", include_path=[folder]) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "options"),
+    [
+        ("csv", DATA["csv"].replace(",", ";"), {}),
+        ("csv", DATA["csv"].replace(",", "\t"), {}),
+        ("csv", DATA["csv"].replace(",", "|"), {"sep": "|"}),
+        ("csv", ",q,a,\n,,,\n0,Où?,ici,\n1,谁?,我\n,,\n", {}),
+        ("csv", "A title\n" + DATA["csv"], {"skiprows": 1}),
+        ("json", json.dumps([{"q": q, "a": a[1:]} for q, a in CLEAN], indent=2), {}),
+        ("json", json.dumps({"x": [{"q": q, "a": a[1:]} for q, a in CLEAN]}), {"field": "x"}),
+        (
+            "json",
+            DATA["json"].replace('"ici"', '"ici", "x": [1]').replace('"我"', '"我", "x": 2'),
+            {},
+        ),
+    ],
+)
+def test_other_layouts(task, kind, data, options):
+    assert arguments(task(kind, data, options=options)) == CLEAN
+
+
+def test_where_data_files_are_found(task, folder, tmp_path, monkeypatch):
+    def files(test, **options):
+        return arguments(
+            task("csv", DATA["csv"], options={"data_files": {"test": test}}), **options
+        )
+
+    (folder / "packed.csv.gz").write_bytes(gzip.compress(DATA["csv"].encode()))
+    assert files("packed.csv.gz") == files("d*.csv") == files(str(folder / "data.csv")) == CLEAN
+    with pytest.raises(UsageError, match=r"no file absent.csv in .* or .*tâches"):
+        files("absent.csv")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data.csv").write_text("q,a\nHere?,yes\n")
+    assert files("data.csv") == [("Here?", " yes")]
+
+
+def test_a_task_inside_a_group_finds_its_data_and_is_checked(task, folder):
+    member = yaml.safe_load(task("csv", "q,a\nWho?,\n").read_text())
+    (folder / "group.yaml").write_text(yaml.safe_dump({"group": "all", "task": [member]}))
+    with pytest.raises(UsageError, match=r"data.csv, line 2: 'a' is empty"):
+        arguments(folder / "group.yaml")
+
+
+@pytest.mark.parametrize("options", [{}, {"skiprows": 0}])
+@pytest.mark.parametrize(
+    "cells",
+    [["007", "12"], ["1.50", "2.25"], ["3", "0.5"], ["1e3", "+1"], ["NA", "None"], ["1", "9" * 30]],
+)
+def test_csv_cells_print_as_written(task, cells, options):
+    data = "q,a\n" + "".join(f"{cell},{cell}\n" for cell in cells)
+    assert arguments(task("csv", data, options=options)) == [(cell, f" {cell}") for cell in cells]
+
+
+def test_json_values_print_as_written(task):
+    data = '{"q": "2024-01-02", "a": 3}\n{"q": "2025-03-04", "a": 0.5}'
+    assert arguments(task("json", data)) == [("2024-01-02", " 3"), ("2025-03-04", " 0.5")]
+
+
+def test_numbers_serve_as_labels_and_as_text(task):
+    assert correct(task("csv", "q,a\nOne?,0\nTwo?,1\n", **CHOICE)) == [1, 0]
+    numbers = CHOICE | {"doc_to_choice": "{{[x, y]}}"}
+    assert arguments(task("csv", "q,x,y,a\nSum?,3,4,1\n", **numbers)) == [
+        ("Sum?", " 3"),
+        ("Sum?", " 4"),
+    ]
+    assert arguments(task("csv", "q,a\n1,2\n", doc_to_text="q", doc_to_target="a")) == [("1", "2")]
+
+
+@pytest.mark.parametrize(
+    ("choices", "expected"),
+    [(["True", "False"], [1, 0]), (["yes", "no"], [1, 0]), (["no", "yes"], [0, 1])],
+)
+def test_a_truth_value_picks_the_choice_that_means_it(task, choices, expected):
+    keys = CHOICE | {"doc_to_choice": choices}
+    assert correct(task("csv", "q,a\nWet?,TRUE\nDry?,FALSE\n", **keys)) == expected
+
+
+HOLES = {
+    "csv": 'q,a,x,unused\n"Two\nlines?",1,here,\n\nWho?,0,,\n',
+    "json": '{"q": "Two\\nlines?", "a": 1, "x": "here", "y": null}\n\n\n\n{"q": "Who?", "a": 0}',
+}
+
+
+@pytest.mark.parametrize("kind", HOLES)
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"doc_to_text": "{{q}} {{x}}"},
+        {"doc_to_text": "{{x | trim}}"},
+        {"doc_to_text": "{{q ~ x}}"},
+        {"doc_to_text": "{{[q, x] | join(' ')}}"},
+        {"doc_to_text": "x"},
+        {"description": "About {{x}}"},
+        {"output_type": "generate_until", "doc_to_target": "x", "metric_list": []},
+        CHOICE | {"doc_to_choice": "{{[q, x]}}"},
+    ],
+)
+def test_an_empty_field_is_never_scored_as_none(task, kind, keys):
+    with pytest.raises(UsageError, match=rf"data.{kind}, line 5: 'x' is empty"):
+        arguments(task(kind, HOLES[kind], **keys))
+
+
+@pytest.mark.parametrize("kind", HOLES)
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% if x %}{{x}}{% else %}-{% endif %}",
+        "{{ '-' if x is none else x }}",
+        "{{ x if x != None else '-' }}",
+        "{{ x or '-' }}",
+        "{{ x | default('-') }}",
+        "{{ [x, '-'] | select | first }}",
+    ],
+)
+def test_an_empty_field_may_be_tested(task, kind, template):
+    assert arguments(task(kind, HOLES[kind], doc_to_text=template)) == [("here", " 1"), ("-", " 0")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "keys", "message"),
+    [
+        ("csv", "Q,A\nWho?,me\n", {}, r"'q' is undefined. The columns of .*data.csv.* 'Q', 'A'"),
+        ("csv", "q,A\nWho?,me\n", {"doc_to_target": "a"}, r"no column 'a'.* 'q', 'A'"),
+        ("csv", "q,a\nWho, me?,yes\n", {}, "line 2: This row has 3 cells"),
+        ("csv", 'q,a\nA,b\n"Who?,me\nC,d\n', {}, "line 3: The quotes"),
+        ("csv", "q,a,a\nA,b,c\n", {}, "line 1: .* twice"),
+        ("csv", "q,a\nA,b\nq,a\n", {}, "line 3: .* repeats the header"),
+        ("csv", "q,a\nA,b\nO\udcf9?,ici\n", {}, "line 3: This is not UTF-8"),
+        ("csv", "q,a\n", {}, "no rows"),
+        ("csv", "q,a\nA,1\nB,2\n", CHOICE, "line 3: The answer 2 is none of"),
+        ("csv", "q,a\nA,x\nB,Y\n", CHOICE, "line 3: The answer 'Y' is none of"),
+        ("csv", "q,a\nA,0\n", CHOICE | {"doc_to_choice": "q"}, "line 2: .* must be a list"),
+        ("csv", "q,a\nA,0\n", CHOICE | {"doc_to_choice": [True, False]}, "in quotes"),
+        ("csv", DATA["csv"], {"test_split": "dev"}, "one of the data's splits, test"),
+        ("csv", DATA["csv"], {"doc_to_text": "{{q"}, "doc_to_text is not a valid template"),
+        ("json", DATA["json"] + '\n{"q": "A", "a": "b"\n', {}, "line 4: This is not valid JSON"),
+        ("json", DATA["json"] + "7", {}, "line 3: A row must be a JSON object"),
+        ("json", DATA["json"] + '{"q": "A", "q": "B"}', {}, "line 3: The key 'q' is given twice"),
+        ("json", DATA["json"] + '{"q": "A", "a": NaN}', {}, "line 3: 'a' is empty"),
+        ("json", DATA["json"] + '{"q": "\\ud83d"}', {}, "line 3: .* half of a character"),
+        ("json", "[" * 100_000, {}, "line 1: .* nested too deeply"),
+        ("json", '{"q": "A", "a": ["b", null]}', {"doc_to_target": "{{a[1]}}"}, r"'a\[1\]' is"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_fault_names_its_place_and_cause(task, kind, data, keys, message):
+    with pytest.raises(EdgewiseError, match=message):
+        arguments(task(kind, data, **keys))
+
+
+def test_faults_in_task_files(task, folder):
+    first, second, notices = task("csv", DATA["csv"]), folder / "second.yaml", []
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(UsageError, match="both define mine"):
+        arguments(first, second)
+    arguments("mine", include_path=[folder], notify=notices.append)
+    assert "second.yaml, because" in notices.pop()
+    second.write_text("task: other\n  bad: [")
+    with pytest.raises(UsageError, match="no task 'other'"):
+        arguments("other", include_path=[folder], notify=notices.append)
+    assert 'second.yaml", line 2' in notices.pop()
+    second.write_bytes("task: other\ndescription: café".encode("latin-1"))
+    with pytest.raises(UsageError, match=r"second.yaml, line 2: This is not UTF-8"):
+        arguments(second)
+
+
+CELLS = st.text("01.-e ,;\"'\nxé", min_size=1, max_size=5).filter(str.strip)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=3), st.sampled_from(",;\t"))
+def test_any_cells_that_a_spreadsheet_writes_come_back(tmp_path_factory, rows, separator):
+    text, file = io.StringIO(), tmp_path_factory.getbasetemp() / "cells.csv"
+    csv.writer(text, delimiter=separator).writerows([("q", "a"), *rows])
+    file.write_bytes(text.getvalue().encode())
+    columns, _ = read_rows("csv", [file], None)
+    assert [tuple(map(str, row)) for row in zip(*columns.values(), strict=True)] == rows
