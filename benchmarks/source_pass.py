@@ -23,11 +23,13 @@ if side == "hf":
         instances
     )
 else:
-    from edgewise_core.comparison.source import SourceBackend, open_source
+    from edgewise_core.comparison.source import open_source
+    from edgewise_core.comparison.source_backend import SourceBackend
+    from edgewise_core.evaluation.jobs import run_works
     from edgewise_core.evaluation.work import Windows, prepare
 
     runner = open_source(SourceBackend(source), options, print)
     work = prepare("arc_challenge", instances, runner, Windows(2048, 2048), seed=0)
-    answers = work.answers(runner.run([work], as_reference=True)[work.task])
+    answers = work.answers(run_works(runner, [work], as_reference=True)[work.task])
     runner.close()
 print(json.dumps({"answers": [a[0] for a in answers], "seconds": time.perf_counter() - started}))

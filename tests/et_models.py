@@ -6,15 +6,19 @@ import shutil
 
 import torch
 from executorch.examples.models.llama import export_llama_lib
+from executorch.examples.models.llama.llama_transformer import construct_transformer
+from executorch.examples.models.llama.model_args import ModelArgs
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.extension.llm.export.config.llm_config import LlmConfig
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, CLIPImageProcessorPil
 
 from edgewise_et_eval.export.write import export
 from edgewise_et_eval.huggingface import convert
 from tiny_models import reference_logits, save_tiny_model
+from tiny_vision_models import SIDE, save_llava, save_smolvlm
 
 CONTEXT = 64
+VISION_CONTEXT = 128
 WINDOW = 8
 _KV = "-kv --use_sdpa_with_kv_cache"
 UPSTREAM = {
@@ -48,6 +52,73 @@ class _PositionPerToken(torch.nn.Module):
 
     def forward(self, input_ids, cache_position):
         return self.model(input_ids, {"input_pos": cache_position})
+
+
+class _Method(torch.nn.Module):
+    def __init__(self, model, function):
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, *inputs):
+        return self.function(self.model, *inputs)
+
+
+def _encode_bytes(model, image):
+    """As in ExecuTorch's LLaVA example: a black border and the normalisation are inside."""
+    top, left = ((SIDE - side) // 2 for side in image.shape[1:])
+    pixels = torch.nn.functional.pad(image, (left, left, top, top)) / 255
+    mean, deviation = (
+        torch.tensor(values)[:, None, None]
+        for values in (CLIPImageProcessorPil.image_mean, CLIPImageProcessorPil.image_std)
+    )
+    return model.get_image_features(((pixels - mean) / deviation)[None]).pooler_output[0][None]
+
+
+def write_example_llava(path, source, *, old_names, shift=0):
+    """With that example's inputs and metadata. `shift` is added to every position."""
+    converted = convert(source, VISION_CONTEXT)
+    lengths = {"max_seq_len": VISION_CONTEXT, "max_context_len": VISION_CONTEXT + shift}
+    decoder = construct_transformer(
+        ModelArgs(**converted.params, **lengths, use_kv_cache=True, enable_dynamic_shape=True)
+    ).eval()
+    decoder.load_state_dict(converted.weights, strict=False)
+    half, count = torch.export.Dim("half", max=SIDE // 2), torch.export.Dim("count", max=64)
+    encoder = (
+        _Method(AutoModelForImageTextToText.from_pretrained(source).model, _encode_bytes),
+        (torch.zeros(3, SIDE - 8, SIDE, dtype=torch.uint8),),
+        ({1: 2 * half},),
+    )
+    # The example's table takes far fewer tokens a call than its decoder.
+    few = torch.export.Dim("few", max=5)
+    table = (_Method(decoder.tok_embeddings, lambda m, ids: m(ids)), (torch.ones(1, 3).long(),))
+    order = -1 if old_names else 1
+
+    def decode(model, *inputs):
+        embeddings, position = inputs[::order]
+        return model(None, {"input_pos": position + shift}, embeddings)
+
+    example, shapes = (torch.zeros(1, 3, 64), torch.tensor([0])), ({1: count}, None)
+    methods = {
+        "image_encoder" if old_names else "vision_encoder": encoder,
+        "token_embedding": (*table, ({1: few},)),
+        "text_model" if old_names else "text_decoder": (
+            _Method(decoder, decode),
+            example[::order],
+            shapes[::order],
+        ),
+    }
+    with torch.no_grad():
+        programs = {
+            name: torch.export.export(module, inputs, dynamic_shapes=(shapes,))
+            for name, (module, inputs, shapes) in methods.items()
+        }
+    edge = to_edge(
+        programs,
+        constant_methods={"get_max_seq_len": VISION_CONTEXT},
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )
+    path.write_bytes(edge.to_executorch().buffer)
+    return path
 
 
 class Models:
@@ -101,4 +172,25 @@ class Models:
     def ours(self):
         path = self.root / "ours" / "model.pte"
         export(str(self.deep_source), path, quantize="none", max_length=CONTEXT, max_call=16)
+        return path
+
+    @functools.cached_property
+    def llava_source(self):
+        return save_llava(self.root / "llava source")
+
+    @functools.cached_property
+    def smolvlm_source(self):
+        return save_smolvlm(self.root / "smolvlm source")
+
+    @functools.cached_property
+    def llava(self):
+        path = self.root / "llava" / "model.pte"
+        export(str(self.llava_source), path, quantize="none", max_length=VISION_CONTEXT)
+        return path
+
+    @functools.cached_property
+    def smolvlm(self):
+        """Quantised."""
+        path = self.root / "smolvlm" / "model.pte"
+        export(str(self.smolvlm_source), path, max_length=VISION_CONTEXT, max_call=12)
         return path

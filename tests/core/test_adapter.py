@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from lm_eval.models.huggingface import HFLM
 
-from edgewise_core.comparison.source import SourceBackend
+from edgewise_core.comparison.source_backend import SourceBackend
 from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.evaluation.adapter import EdgewiseLM
 from fake_backend import FakeBackend, fake_model

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgewise_core.cli import edgewise
-from edgewise_core.comparison import source, verdict
+from edgewise_core.comparison import verdict
+from edgewise_core.comparison.source_backend import SourceBackend
 from edgewise_core.comparison.transformers_engine import TransformersEngine
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.evaluation import results as results_file
@@ -75,7 +76,7 @@ def world(tmp_path_factory):
 def compare(world, model, **options):
     tasks = [str(world / "mine.yaml"), "edgewise_quick_text"]
     settings = {"tasks": tasks, "reference": str(world / "source"), "workers": 1, **options}
-    return evaluate(source.SourceBackend(str(world / model)), Options(**settings))
+    return evaluate(SourceBackend(str(world / model)), Options(**settings))
 
 
 @pytest.fixture(scope="module")

@@ -39,8 +39,9 @@ def et_eval(tmp_path, monkeypatch):
         (tmp_path / f"{name}.yaml").write_text(json.dumps(task))
     monkeypatch.chdir(tmp_path)
 
-    def run(*words):
-        common = ["--include-path", ".", "--log-samples", "--fresh", "--output", "out.json"]
+    def run(*words, fresh=True):
+        common = ["--include-path", ".", "--log-samples", "--output", "out.json"]
+        common += ["--fresh"] * fresh
         result = CliRunner().invoke(et_eval, [*common, *map(str, words)], catch_exceptions=False)
         if result.exit_code == 0:
             result.results = json.loads((tmp_path / "out.json").read_text())

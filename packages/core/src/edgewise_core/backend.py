@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 from edgewise_core.decoding import Decoding
 from edgewise_core.engine import Engine
+from edgewise_core.pictures import Size
 from edgewise_core.sampling import Sampling
 from edgewise_core.tokenizer import Tokenizer
+from edgewise_core.vision import Gallery
 
 
 @dataclass(kw_only=True)
@@ -27,6 +29,10 @@ class Model:
     generate: Callable[[Sequence[int], Decoding, Sampling], str] | None = None
     """The runtime's own loop, to use instead of the engine: from a prompt's ids and the rules in
     an unused state, to the text before the first stop."""
+    gallery: Gallery | None = None
+    """Where an engine with `facts.pictures` finds their rows."""
+    spell_picture: Callable[[Size], str] | None = None
+    """The text of the `Slot` for a picture of this size."""
 
 
 class Backend(Protocol):

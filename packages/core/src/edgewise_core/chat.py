@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     import jinja2
 
 Message = Mapping[str, Any]
+IMAGE_MARK = "<image>"
+"""Where a picture goes in a text, for lm-eval and for the models alike."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,8 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     """The template's variables, such as `bos_token`."""
+    parts: bool = False
+    """The template takes a message as a list of texts and pictures. Some drop a plain string."""
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is left open for the model to go on."""
@@ -38,7 +43,7 @@ class ChatTemplate:
 
         try:
             return _compile(self.source).render(
-                messages=messages,
+                messages=[*map(in_parts, messages)] if self.parts else messages,
                 tools=None,
                 documents=None,
                 add_generation_prompt=add_generation_prompt,
@@ -46,6 +51,12 @@ class ChatTemplate:
             )
         except jinja2.TemplateError as error:
             raise ModelError(f"The model's chat template failed: {error}") from error
+
+
+def in_parts(message: Message) -> Message:
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", message["content"]))
+    parts = [{"type": "image"} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]
+    return {**message, "content": parts or [{"type": "text", "text": ""}]}
 
 
 @functools.cache

@@ -32,6 +32,8 @@ class Facts:
     """True once it is proven that a call may start at any position that was run before."""
     max_tree: int = 0
     """The most tokens in a `forward_tree` call; 0 for an engine without one."""
+    pictures: bool = False
+    """True when negative ids stand for the rows of pictures, as `vision` describes."""
 
     @property
     def max_rows(self) -> int:
@@ -81,7 +83,7 @@ def tree_layout(parents: Sequence[int]) -> tuple[NDArray[np.float32], NDArray[np
 
 def check_tokens(facts: Facts, tokens: Sequence[int], start: int = 0) -> None:
     """Refuse what runtimes answer with garbage or a crash."""
-    low, high = min(tokens), max(tokens)
+    low, high = 0 if facts.pictures else min(tokens), max(tokens)
     if low < 0 or high >= facts.vocab_size:
         raise ModelError(
             f"Token id {low if low < 0 else high} is outside the model's vocabulary of "

@@ -7,6 +7,7 @@ from typing import Any
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.files import read_json_object
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 CONFIG_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -14,6 +15,8 @@ CONFIG_FILES = (
     "chat_template.jinja",
     "generation_config.json",
     "config.json",
+    "chat_template.json",
+    *PROCESSOR_FILES,
 )
 
 
@@ -25,6 +28,7 @@ class TokenizerConfig:
     """Each added token's `content` and flags, by id."""
     model: dict[str, Any]
     """config.json, under generation_config.json."""
+    has_processor: bool
 
     @classmethod
     def read(cls, folder: Path) -> "TokenizerConfig":
@@ -37,9 +41,11 @@ class TokenizerConfig:
         else:
             settings |= optional("special_tokens_map.json")
             added = {id_: {"content": text} for text, id_ in optional("added_tokens.json").items()}
+        settings |= optional("chat_template.json")  # a processor's, from before the .jinja files
         if (template := folder / "chat_template.jinja").is_file():
             settings["chat_template"] = template.read_text(encoding="utf-8-sig")
-        return cls(settings, added, optional("config.json") | optional("generation_config.json"))
+        model = optional("config.json") | optional("generation_config.json")
+        return cls(settings, added, model, any((folder / n).is_file() for n in PROCESSOR_FILES))
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -72,4 +78,7 @@ class TokenizerConfig:
         source = self.settings.get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        return ChatTemplate(source, self.named_tokens) if source else None
+        if not source:
+            return None
+        parts = self.has_processor and any(word in source for word in ("'image'", '"image"'))
+        return ChatTemplate(source, self.named_tokens, parts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import os
 import pickle
 import signal
@@ -36,6 +37,11 @@ def thread_limits(threads: int) -> dict[str, str]:
     """The environment that holds numerical libraries to this many threads."""
     names = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"]
     return dict.fromkeys(names, str(threads))
+
+
+def by_name(module: str, function: str, *args: Any) -> Any:
+    """To `call` a function whose module is too heavy for the parent to import."""
+    return getattr(importlib.import_module(module), function)(*args)
 
 
 def guarded(function: Callable[..., T], *args: Any) -> T | EdgewiseError:

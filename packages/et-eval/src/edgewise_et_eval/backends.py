@@ -25,6 +25,9 @@ class PteBackend:
     """The file for ExecuTorch's C++ tokenizer and runner, if they are to be used."""
     max_length: int | None = None
     share: bool = True
+    scoring: bool = True
+    """False when the model only continues prompts, each from its start."""
+    image_splitting: bool = True
 
     @property
     def source(self) -> str | None:
@@ -84,6 +87,7 @@ class EagerBackend:
     max_length: int | None = None
     device: str = "auto"
     save_to: str | None = None
+    image_splitting: bool = True
 
     def files(self) -> list[Path]:
         weights = [self.path, self.params] if self.params else self._folder_files()
@@ -116,7 +120,9 @@ def open_file(
     runner: bool = False,
     max_length: int | None = None,
     share: bool = True,
+    scoring: bool = True,
     device: str = "auto",
+    image_splitting: bool = True,
 ) -> PteBackend | ProgramBackend:
     """`path` is a .pte or .pt2 file, or a folder with one .pte file in it."""
     path = path.absolute()
@@ -144,10 +150,12 @@ def open_file(
         device_tokenizer=device_tokenizer and device_tokenizer.absolute(),
         max_length=max_length,
         share=share,
+        scoring=scoring,
+        image_splitting=image_splitting,
     )
 
 
-def hub_model(name: str, tokenizer: str | None) -> tuple[Path, Path, str]:
+def hub_model(name: str, tokenizer: str | Path | None) -> tuple[Path, Path, str]:
     """A Hugging Face model's folder, its vocabulary, and the name to record as its source."""
     folder = model_folder(name)
     if not (folder / "config.json").is_file():

@@ -8,11 +8,10 @@ import click
 from edgewise_core.command import notice
 from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
 from edgewise_et_eval import original_flags as original
+from edgewise_et_eval.file_options import FILE, file_options
 
 if TYPE_CHECKING:
     from edgewise_core.backend import Backend
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 class _Command(EvaluationCommand):
@@ -21,27 +20,13 @@ class _Command(EvaluationCommand):
 
 
 @click.command(cls=_Command)
-@click.option(
-    "--pte",
-    "--pt2",
-    type=click.Path(path_type=Path),
-    help="The exported .pte file, or a .pt2 program.",
-)
-@click.option("--ptd", type=_FILE, help="Its weights, if they are in a file of their own.")
-@click.option(
-    "-t",
-    "--tokenizer",
-    "--tokenizer_path",
-    "--tokenizer-path",
-    help="A Hub id, folder, tokenizer.json, SentencePiece, tiktoken or llama2.c file. "
-    "Default: the one beside the model.",
-)
+@file_options
 @click.option("--runner", is_flag=True, help="Use ExecuTorch's C++ tokenizer and runner.")
-@click.option("--tokenizer_bin", "--tokenizer-bin", type=_FILE, help="--runner, with this file.")
+@click.option("--tokenizer_bin", "--tokenizer-bin", type=FILE, help="--runner, with this file.")
 @evaluation_options(default_tasks="wikitext", aliases={"max_length": ["--max_seq_length"]})
 @click.option("--model", help="Evaluate this Hugging Face id or folder before export.")
-@click.option("-c", "--checkpoint", type=_FILE, help="Evaluate this .pth file before export.")
-@click.option("-p", "--params", type=_FILE, help="The checkpoint's params.json.")
+@click.option("-c", "--checkpoint", type=FILE, help="Evaluate this .pth file before export.")
+@click.option("-p", "--params", type=FILE, help="The checkpoint's params.json.")
 @original.original_options
 @click.option(
     "--device",
@@ -99,6 +84,7 @@ def _before_export(
     tokenizer: str | None,
     device: str,
     save_to: Path | None,
+    image_splitting: bool,
     **for_files: Any,
 ) -> "Backend":
     from edgewise_et_eval.backends import EagerBackend, find_tokenizer, hub_model
@@ -130,6 +116,7 @@ def _before_export(
         max_length=options.max_length,
         device=device,
         save_to=str(save_to.absolute()) if save_to else None,
+        image_splitting=image_splitting,
     )
     if save_to and save_to.exists() and any(map(save_to.samefile, backend.files())):
         raise click.UsageError(f"{save_to} is one of the model's own files. Save to another name.")

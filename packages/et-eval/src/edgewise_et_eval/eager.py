@@ -15,7 +15,9 @@ from edgewise_core.backend import Model
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.files import read_json_object, staged
 from edgewise_et_eval.backends import EagerBackend
+from edgewise_et_eval.embedder import Embedder, Encoder, Sight
 from edgewise_et_eval.huggingface import DEFAULT_LENGTH, Converted, convert
+from edgewise_et_eval.image_encoder import ImageEncoder, to_8_bits
 from edgewise_et_eval.program import choose_device, finish, module_callee, program_callee
 
 
@@ -24,7 +26,7 @@ def load(backend: EagerBackend, threads: int) -> Model:
     args = _parse(backend)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            manager, config, names = _prepare(backend, args, Path(scratch))
+            manager, config, names, encoder = _prepare(backend, args, Path(scratch))
         model = manager.model.eval()
         notices = _omissions(model, args, names)
         if backend.save_to:
@@ -56,12 +58,23 @@ def load(backend: EagerBackend, threads: int) -> Model:
     else:
         module = manager.pre_autograd_graph_module if quantizers else model.to(device)
 
+        embedder = None
+        if encoder and not quantizers:  # a traced graph has its token table inside
+            encoder = to_8_bits(encoder) if args.quantization_mode else encoder
+            embedder = _embedder(backend, model, encoder.to(device), device)
+
         def call(tensors: list[torch.Tensor]) -> Any:
-            return module(tensors[0], *({"input_pos": position} for position in tensors[1:]))
+            options = [{"input_pos": position} for position in tensors[1:]]
+            if embedder:
+                return module(None, *options, h=tensors[0].to(manager.dtype.to_torch_dtype()))
+            return module(tensors[0], *options)
 
         shapes = [[1, _widest_call(model, args, traced=bool(quantizers))], [1]]
         inputs = [(shape, torch.int64) for shape in shapes[: 1 + args.use_kv_cache]]
-        callee = module_callee(module, call, inputs, context, device)
+        quantised = bool(quantizers or args.quantization_mode or args.embedding_quantize)
+        callee = module_callee(
+            module, call, inputs, context, device, quantised=quantised, embedder=embedder
+        )
     settings = {
         "stage": "graph" if quantizers else "eager",
         "flags": [*backend.flags, *backend.file_flags],
@@ -74,6 +87,20 @@ def load(backend: EagerBackend, threads: int) -> Model:
         device=device,
         settings=settings,
         notices=notices,
+    )
+
+
+def _embedder(backend: EagerBackend, model: Any, encoder: ImageEncoder, device: str) -> Embedder:
+    return Embedder(
+        lambda tokens: model.tok_embeddings(tokens.to(device)),
+        model.max_context_len,
+        Encoder(
+            run=lambda pixels: encoder(pixels.to(device)),
+            shape=encoder.shape,
+            dtype=torch.float32,
+            rows=encoder.rows,
+        ),
+        Sight(folder=backend.tokenizer.parent, split=backend.image_splitting),
     )
 
 
@@ -91,8 +118,10 @@ def _parse(backend: EagerBackend) -> Any:
     return args
 
 
-def _prepare(backend: EagerBackend, args: Any, scratch: Path) -> tuple[Any, Any, list[str]]:
-    """The export manager, its config, and the names of the checkpoint's weights."""
+def _prepare(
+    backend: EagerBackend, args: Any, scratch: Path
+) -> tuple[Any, Any, list[str], ImageEncoder | None]:
+    """The export manager, its config, the names of the weights, and any image encoder."""
     checkpoint, params = scratch / "checkpoint.pth", scratch / "params.json"
     length = max(backend.max_length or 0, args.max_context_length) or None
     source: Converted | None = None
@@ -118,7 +147,7 @@ def _prepare(backend: EagerBackend, args: Any, scratch: Path) -> tuple[Any, Any,
         source.set_rope(manager.model)
         for index in source.unrotated:
             manager.model.layers[index].attention.rope = _NoRotation()
-    return manager, config, list(weights)
+    return manager, config, list(weights), source.encoder if source else None
 
 
 class _NoRotation(torch.nn.Module):  # type: ignore[misc]

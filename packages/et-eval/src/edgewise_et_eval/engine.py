@@ -10,6 +10,7 @@ import torch
 
 from edgewise_core.engine import Facts, Logits
 from edgewise_core.errors import ModelError
+from edgewise_et_eval.embedder import Embedder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,9 @@ class Callee:
     inputs: Sequence[tuple[Sequence[int], torch.dtype]]
     """The largest shape and the type of each input. Shapes do not say which sizes can vary."""
     context_length: int
+    quantised: bool = False
+    embedder: Embedder | None = None
+    """For a model whose decoder takes embeddings. `run` includes it."""
 
     def __post_init__(self) -> None:
         shapes = [list(shape) for shape, _ in self.inputs]
@@ -62,6 +66,7 @@ class CalleeEngine:
             max_call=widest,
             all_rows=count > 1 and shape[:-1] == [1, count],
             cached=cached,
+            pictures=bool(callee.embedder and callee.embedder.encoder),
         )
         if self.min_call > 1 and not self.facts.all_rows:
             raise ModelError(
@@ -76,11 +81,20 @@ class CalleeEngine:
 
     def form(self) -> dict[str, Any]:
         """For the results file."""
+        embedder = self.callee.embedder if self.facts.pictures else None
         return {
             "kv_cache": self.facts.cached,
             "logits": "all" if self.facts.all_rows else "last",
             "tokens_per_call": [self.min_call, self.facts.max_call],
+            **({"image_splitting": embedder.sight.split} if embedder else {}),
         }
+
+    def for_pictures(self) -> dict[str, Any]:
+        """The fields of a `Model` that let it be shown pictures."""
+        embedder = self.callee.embedder
+        if embedder is None or embedder.encoder is None:
+            return {}
+        return {"gallery": embedder.gallery, "spell_picture": embedder.spell}
 
     def amend(self, **facts: Any) -> None:
         self.facts = dataclasses.replace(self.facts, **facts)

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from edgewise_core import vision
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.files import read_json_object
+from edgewise_et_eval.image_encoder import ImageEncoder
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 DEFAULT_LENGTH = 2048
@@ -36,6 +38,7 @@ class Converted:
     """transformers' own [length, head_dim] cosines and sines, so that any scaling carries over."""
     unrotated: frozenset[int]
     """The layers without rotary embeddings."""
+    encoder: ImageEncoder | None
 
     def set_rope(self, model: Any) -> None:
         tables = (table.to(model.rope.freqs_cos.dtype) for table in self.rope)
@@ -44,29 +47,34 @@ class Converted:
 
 def convert(folder: Path, length: int | None) -> Converted:
     """`length` is the context; by default DEFAULT_LENGTH, or the model's own if that is less."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    config = _read_config(folder)
+    whole = _read_config(folder)
+    config, sees = whole.get_text_config(), whole.model_type in vision.MODEL_TYPES
+    _check_type(config.model_type)
     longest = config.max_position_embeddings
     length = length or min(longest, DEFAULT_LENGTH)
     if length > longest:
         raise UsageError(f"The length is {length}, but the model's own limit is {longest}.")
-    _check_supported(config, length)
+    _check_supported(whole, length)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto", use_safetensors=True, output_loading_info=True
-        )
+        model, report = (
+            AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        ).from_pretrained(folder, dtype="auto", use_safetensors=True, output_loading_info=True)
     except Exception as error:  # safetensors' errors have no other base
         raise ModelError(
             f"Cannot load the safetensors weights in {folder} ({error}). Download them again."
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}.")
+    decoder = model.get_decoder()
     weights = {
-        ".".join(_NAMES.get(part, part) for part in name.removeprefix("model.").split(".")): tensor
-        for name, tensor in model.state_dict().items()
+        ".".join(_NAMES.get(part, part) for part in name.split(".")): tensor
+        for name, tensor in (
+            decoder.state_dict() | {"lm_head.weight": model.lm_head.weight.data}
+        ).items()
     }
-    cos, sin = model.model.rotary_emb(torch.zeros(1), torch.arange(length)[None])
+    cos, sin = decoder.rotary_emb(torch.zeros(1), torch.arange(length)[None])
     params = {
         "dim": config.hidden_size,
         "hidden_dim": config.intermediate_size,
@@ -84,27 +92,32 @@ def convert(folder: Path, length: int | None) -> Converted:
     # In SmolLM3's `no_rope_layers`, 1 means that the layer does rotate.
     rotates = getattr(config, "no_rope_layers", [])
     unrotated = frozenset(index for index, flag in enumerate(rotates) if not flag)
-    return Converted(params, weights, length, (cos[0], sin[0]), unrotated)
+    encoder = ImageEncoder(model.model) if sees else None
+    return Converted(params, weights, length, (cos[0], sin[0]), unrotated, encoder)
 
 
 def _read_config(folder: Path) -> Any:
     from transformers import AutoConfig
 
-    model_type = read_json_object(folder / "config.json").get("model_type")
-    if model_type not in MODEL_TYPES:
-        raise ModelError(
-            f"{folder} holds a model of type {model_type}, and these can be converted: "
-            f"{', '.join(MODEL_TYPES)}. Export it with ExecuTorch's own tools, and give et-eval "
-            "the .pte file."
-        )
+    _check_type(read_json_object(folder / "config.json").get("model_type"), vision.MODEL_TYPES)
     try:
         return AutoConfig.from_pretrained(folder)
     except Exception as error:  # each field's validator raises its own kind
         raise ModelError(f"{folder / 'config.json'} is not valid: {error}") from error
 
 
-def _check_supported(config: Any, length: int) -> None:
+def _check_type(model_type: object, others: tuple[str, ...] = ()) -> None:
+    if model_type not in MODEL_TYPES + others:
+        raise ModelError(
+            f"The model is of type {model_type}, and these can be converted: "
+            f"{', '.join(MODEL_TYPES + others)}. Export it with ExecuTorch's own tools, and give "
+            "et-eval the .pte file."
+        )
+
+
+def _check_supported(whole: Any, length: int) -> None:
     """Refuse whatever ExecuTorch's transformer would leave out in silence."""
+    config = whole.get_text_config()
     rope_type = config.rope_parameters.get("rope_type", "default")
     window = getattr(config, "sliding_window", None) or length
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
@@ -115,7 +128,7 @@ def _check_supported(config: Any, length: int) -> None:
         f"{rope_type} RoPE": rope_type not in ("default", "linear", "llama3", "yarn"),
         "biases in its MLP": getattr(config, "mlp_bias", False),
         "a bias in its attention output": getattr(config, "attention_bias", False),
-        "weights that are quantised already": getattr(config, "quantization_config", None),
+        "weights that are quantised already": getattr(whole, "quantization_config", None),
     }.items():
         if present:
             raise ModelError(

@@ -20,6 +20,7 @@ class ExecuTorchLM(EdgewiseLM):
         runner: bool = False,
         max_length: int | None = None,
         share: bool = True,
+        image_splitting: bool = True,
         **options: Any,
     ) -> None:
         backend = open_file(
@@ -30,5 +31,6 @@ class ExecuTorchLM(EdgewiseLM):
             runner=runner,
             max_length=max_length,
             share=share,
+            image_splitting=image_splitting,
         )
         super().__init__(backend, max_length=max_length, share=share, **options)

@@ -13,6 +13,7 @@ from edgewise_core.backend import Model
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_et_eval.backends import ProgramBackend
 from edgewise_et_eval.device_tokenizer import read_tokenizer
+from edgewise_et_eval.embedder import Embedder
 from edgewise_et_eval.engine import Callee, CalleeEngine
 from edgewise_et_eval.huggingface import DEFAULT_LENGTH
 from edgewise_et_eval.probes import prove
@@ -34,6 +35,9 @@ def module_callee(
     inputs: Sequence[tuple[Sequence[int], torch.dtype]],
     context_length: int,
     device: str,
+    *,
+    quantised: bool,
+    embedder: Embedder | None = None,
 ) -> Callee:
     states = [
         (buffer, buffer.clone())
@@ -48,6 +52,7 @@ def module_callee(
     def run(tensors: list[torch.Tensor]) -> torch.Tensor:
         try:
             with torch.no_grad():
+                tensors = [embedder(tensors[0]), *tensors[1:]] if embedder else tensors
                 return pytree.tree_leaves(call([tensor.to(device) for tensor in tensors]))[0]
         except (RuntimeError, AssertionError, IndexError) as error:
             reason = str(error).strip().partition("\n")[0]
@@ -55,7 +60,14 @@ def module_callee(
                 f"The model failed on {tensors[0].shape[1]} tokens: {reason}"
             ) from error
 
-    return Callee(run=run, reset=reset, inputs=inputs, context_length=context_length)
+    return Callee(
+        run=run,
+        reset=reset,
+        inputs=inputs,
+        context_length=context_length,
+        quantised=quantised,
+        embedder=embedder,
+    )
 
 
 def program_callee(program: Any, device: str, context_length: int) -> Callee:
@@ -82,7 +94,13 @@ def program_callee(program: Any, device: str, context_length: int) -> Callee:
         return module(*args, **kwargs)
 
     inputs = [([largest(size) for size in value.shape], value.dtype) for value in examples]
-    return module_callee(module, call, inputs, context_length, device)
+    quantised = bool(_operators(program) & {"quantized_decomposed", "torchao"})
+    return module_callee(module, call, inputs, context_length, device, quantised=quantised)
+
+
+def _operators(program: Any) -> set[str]:
+    """The libraries that its operators come from."""
+    return {getattr(node.target, "namespace", "") for node in program.graph.nodes}
 
 
 def finish(
@@ -107,6 +125,7 @@ def finish(
         device=device,
         settings={**engine.form(), **settings, "executorch": version("executorch")},
         notices=[*notices, *fitted, *proven],
+        **engine.for_pictures(),
     )
 
 
@@ -134,7 +153,6 @@ def load(backend: ProgramBackend, threads: int) -> Model:
         if name.endswith("k_cache") or "key_cache" in name
     ]
     context = max(masks or caches or [backend.max_length or DEFAULT_LENGTH])
-    operators = {getattr(node.target, "namespace", "") for node in program.graph.nodes}
-    device = choose_device(backend.device, cpu_kernels="llama" in operators)
+    device = choose_device(backend.device, cpu_kernels="llama" in _operators(program))
     callee = program_callee(program, device, context)
     return finish(callee, backend.tokenizer, threads=threads, device=device, settings={})

@@ -3,9 +3,12 @@
 from importlib.metadata import version
 
 from edgewise_core.backend import Model
+from edgewise_core.errors import UsageError
 from edgewise_et_eval.backends import PteBackend
 from edgewise_et_eval.device_tokenizer import read_tokenizer
+from edgewise_et_eval.embedder import Sight
 from edgewise_et_eval.engine import CalleeEngine
+from edgewise_et_eval.methods import callee_of
 from edgewise_et_eval.probes import prove
 from edgewise_et_eval.runtime import PteFile
 from edgewise_et_eval.vocabulary import fit
@@ -17,10 +20,12 @@ _FASTEST_QUANTISED_CALL, _FASTEST_FLOAT_CALL = 64, 128
 
 def load(backend: PteBackend, threads: int) -> Model:
     file = PteFile(backend.path, backend.ptd)
-    engine = CalleeEngine(file.callee(backend.max_length))
+    sight = Sight(folder=backend.tokenizer.parent, split=backend.image_splitting)
+    engine = CalleeEngine(callee_of(file, backend.max_length, sight))
     tokenizer = read_tokenizer(backend.tokenizer, backend.device_tokenizer)
     tokenizer, notices = fit(tokenizer, engine.facts.vocab_size, file.metadata)
-    notices += prove(engine)
+    proven = prove(engine)
+    notices += proven if backend.scoring else []
     if threads > 1:
         file.set_threads(threads)
     facts = engine.facts
@@ -28,7 +33,7 @@ def load(backend: PteBackend, threads: int) -> Model:
     if facts.cached and backend.share:
         fastest = _FASTEST_QUANTISED_CALL if file.quantised else _FASTEST_FLOAT_CALL
         engine.amend(max_call=max(engine.min_call, min(widest, fastest)))
-    if widest > 1 and not facts.all_rows:
+    if backend.scoring and widest > 1 and not facts.all_rows:
         notices.append(
             "The file gives logits for a call's last token only, so each scored token takes a "
             "call. An export with full logits scores faster, perplexity most of all."
@@ -42,6 +47,9 @@ def load(backend: PteBackend, threads: int) -> Model:
     if backend.device_tokenizer:
         from edgewise_et_eval.runner import RunnerLoop
 
+        if engine.callee.embedder:
+            raise UsageError("--runner and --tokenizer_bin are for text-only files. Drop them.")
+
         # The runner cuts a prompt by get_max_seq_len, which upstream sets one too high.
         bound = engine.callee.inputs[0][0][1]
         cuts_right = bound == 1 or file.metadata.get("get_max_seq_len") == [bound]
@@ -54,4 +62,5 @@ def load(backend: PteBackend, threads: int) -> Model:
         settings={**engine.form(), "runner": generate is not None},
         notices=notices,
         generate=generate,
+        **engine.for_pictures(),
     )

@@ -16,9 +16,15 @@ from typing import Any
 import torch
 
 from edgewise_core.errors import ModelError
-from edgewise_et_eval.engine import Callee
 
-_TYPES = {3: torch.int32, 4: torch.int64, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16}
+_TYPES = {
+    0: torch.uint8,
+    3: torch.int32,
+    4: torch.int64,
+    5: torch.float16,
+    6: torch.float32,
+    15: torch.bfloat16,
+}
 _METADATA = ("get_max_context_len", "get_max_seq_len", "get_bos_id", "get_eos_id", "get_eos_ids")
 
 
@@ -111,12 +117,15 @@ class PteFile:
         stated = self.metadata.get("get_max_context_len") or self.metadata.get("get_max_seq_len")
         return stated[0] if stated else None
 
-    @property
+    @functools.cached_property
     def quantised(self) -> bool:
-        """Whether the program names scales, as XNNPACK does for quantised weights."""
+        """Whether the program names XNNPACK's scales, or an operator on quantised weights."""
         with self.path.open("rb") as file:
             magic, _, size = struct.unpack("<8x4sIQ", file.read(24))
-            return magic == b"eh00" and bool(re.search(rb"scale_[0-9a-f]{64}", file.read(size)))
+            program = file.read(size if magic == b"eh00" else -1)
+        return (
+            bool(re.search(rb"scale_[0-9a-f]{64}", program)) or b"quantized_decomposed" in program
+        )
 
     def set_threads(self, count: int) -> None:
         self._module = None  # its delegates point to the pool
@@ -132,32 +141,30 @@ class PteFile:
             data = str(self._data) if self._data else None
             self._module = native()._load_for_executorch(str(self.path), data_path=data)
 
-    def callee(self, fallback_context: int | None) -> Callee:
-        if "forward" not in self.methods:
-            raise ModelError(
-                f"{self.path} has no `forward` method, only {', '.join(self.methods)}. "
-                "Give the file of a text-only language model."
-            )
+    def inputs(self, method: str) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The largest shape and the type of each input."""
         with self._in_words():
-            meta = self._module.method_meta("forward")
+            meta = self._module.method_meta(method)
             tensors = map(meta.input_tensor_meta, range(meta.num_inputs()))
-            inputs = [(tuple(tensor.sizes()), _TYPES.get(tensor.dtype())) for tensor in tensors]
-        widest = inputs[0][0][-1] if inputs and inputs[0][0] else 0
-        context = (len(inputs) == 2 and (self.context_length or fallback_context)) or widest
-        callee = Callee(run=self._forward, reset=self.reload, inputs=inputs, context_length=context)
-        if context < 2:
-            raise ModelError(
-                f"{self.path} does not record the length of its cache. Give it with --max-length."
-            )
-        return callee
+            return [(tuple(t.sizes()), _TYPES.get(t.dtype(), torch.bool)) for t in tensors]
 
-    def _forward(self, inputs: list[torch.Tensor]) -> torch.Tensor:
+    def output_shape(self, method: str) -> tuple[int, ...]:
+        with self._in_words():
+            return tuple(self._module.method_meta(method).output_tensor_meta(0).sizes())
+
+    def load_method(self, method: str) -> None:
+        # The bindings load a method at its first call, even at one that they then refuse.
+        with native_log(), contextlib.suppress(RuntimeError):
+            self._module.run_method(method, [torch.zeros(0)] * 9)
+
+    def run(self, method: str, *inputs: torch.Tensor) -> torch.Tensor:
+        """The first output, which is valid until the method's next call."""
         try:
-            return self._module.forward(inputs, clone_outputs=False)[0]
+            return self._module.run_method(method, inputs, clone_outputs=False)[0]
         except RuntimeError:
             # Taking the log costs too much to do on every call, so fail again for the reason.
             with self._in_words():
-                self._module.forward(inputs, clone_outputs=False)
+                self._module.run_method(method, inputs, clone_outputs=False)
                 raise
 
     @contextlib.contextmanager

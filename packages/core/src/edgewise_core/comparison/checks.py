@@ -7,6 +7,7 @@ from os.path import commonprefix
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import ModelError
 from edgewise_core.evaluation.runner import Runner
+from edgewise_core.evaluation.session import Text
 from edgewise_core.evaluation.work import Work, texts_of
 from edgewise_core.tokenizer import Tokenizer
 
@@ -34,7 +35,7 @@ def check_against_source(
         return ", ".join(f"{n} {source.decode([n], special=True)!r}" for n in known) or "nothing"
 
     findings = _check_ids(runner, works, source)
-    bare, wrapped = (ids.tolist() for ids in runner.encode([("a", False), ("a", True)]))
+    bare, wrapped = (ids.tolist() for ids in runner.encode([Text("a", False), Text("a", True)]))
     added = [token for token in wrapped if token not in bare]
     expected = [t for t in source.encode("a") if t not in source.encode("a", special=False)]
     if added != expected:
@@ -65,8 +66,8 @@ def check_against_source(
 def _check_ids(runner: Runner, works: Sequence[Work], source: Tokenizer) -> list[str]:
     instances = [instance for work in works for instance in work.instances]
     spread = instances[:: max(1, len(instances) // _TEXTS)]
-    texts = [texts_of(one, runner.description)[-1][0][-_CHARACTERS:] for one in spread]
-    shipped = [ids.tolist() for ids in runner.encode([(text, False) for text in texts])]
+    texts = [texts_of(one, runner.description)[-1].text[-_CHARACTERS:] for one in spread]
+    shipped = [ids.tolist() for ids in runner.encode([Text(text, False) for text in texts])]
     differences, garbled = [], []
     for text, ours in zip(texts, shipped, strict=True):
         theirs = source.encode(text, special=False)

@@ -9,8 +9,7 @@ import numpy as np
 
 from edgewise_core.comparison.statistics import differences, members
 from edgewise_core.evaluation.results import Results, scores
-from edgewise_core.evaluation.runner import Outcome
-from edgewise_core.evaluation.work import Work
+from edgewise_core.evaluation.work import Outcome, Work
 from edgewise_core.tokenizer import Tokenizer
 
 KL_EDGES = np.logspace(-8, 2, 41)
@@ -101,6 +100,7 @@ def _worst(work: Work, kl: np.ndarray, tokenizer: Tokenizer) -> list[dict[str, A
         skipped = max(0, int(values.argmax()) - _TOKENS_SHOWN // 2)
         start = len(request.tokens) - request.scored + skipped
         context = request.tokens[max(0, start - _CONTEXT_SHOWN) : start].tolist()
+        context = [token for token in context if token >= 0]  # the others are pictures
         pieces, worst = [], 0.0
         pending: list[int] = []
         shown = request.tokens[start : start + _TOKENS_SHOWN].tolist()

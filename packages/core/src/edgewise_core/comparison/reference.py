@@ -6,24 +6,20 @@ from edgewise_core.backend import Backend
 from edgewise_core.comparison import verdict
 from edgewise_core.comparison.checks import check_against_source
 from edgewise_core.comparison.damage import assess
-from edgewise_core.comparison.source import SourceBackend, open_source, run_source
+from edgewise_core.comparison.source import open_source, run_source
+from edgewise_core.comparison.source_backend import source_of
 from edgewise_core.errors import UsageError
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.results import Results, plain
-from edgewise_core.evaluation.runner import Outcome, Runner
-from edgewise_core.evaluation.work import Work
+from edgewise_core.evaluation.runner import Runner
+from edgewise_core.evaluation.work import Outcome, Work
 from edgewise_core.tokenizer_files import load_tokenizer
 
 
 class Reference:
     def __init__(self, backend: Backend, options: Options, notify: Callable[[str], None]) -> None:
-        name = options.reference or backend.source
-        if not name:
-            raise UsageError(
-                f"{backend.path} does not record its source model. Name it: --reference MODEL."
-            )
-        self._name, self._options, self._notify = name, options, notify
-        self._backend = SourceBackend(name)
+        self._options, self._notify = options, notify
+        self._backend = source_of(backend, options.reference)
         self._runner = open_source(self._backend, options, notify)
         self._tokenizer = load_tokenizer(self._backend.path)
         self._findings: list[str] = []
@@ -51,6 +47,6 @@ class Reference:
         ours = results["edgewise"]
         assessed = assess(results, source, works, outcomes, self.outcomes, self._tokenizer)
         ours["reference"] = plain(assessed)
-        ours["reference_model"] = plain({"name": self._name, **self._runner.summary()})
+        ours["reference_model"] = plain({"name": self._backend.name, **self._runner.summary()})
         ours["checks"] = self._findings
         ours["verdict"] = verdict.sentence(results)

@@ -11,6 +11,7 @@ from transformers import DynamicCache
 
 from edgewise_core.engine import Facts, Logits, tree_layout
 from edgewise_core.probes import probe_tokens
+from edgewise_core.vision import Gallery
 
 _ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
@@ -18,8 +19,8 @@ _ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 class TransformersEngine:
     """Shortcuts are taken only where they give the logits of a plain forward pass."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, gallery: Gallery | None = None) -> None:
+        self._model, self._gallery = model, gallery
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
         self._cache = DynamicCache()
@@ -28,6 +29,7 @@ class TransformersEngine:
             vocab_size=config.vocab_size,
             context_length=getattr(config, "max_position_embeddings", None),
             cached=False,
+            pictures=gallery is not None,
         )
         tokens = probe_tokens(self.facts, 8, seed=0)
         plain = self.forward(tokens, 0, len(tokens))
@@ -83,6 +85,10 @@ class TransformersEngine:
         wanted = torch.tensor(list(rows), dtype=torch.long, device=device)
         with torch.inference_mode():
             ids = torch.tensor([list(tokens)], device=device)
+            if self._gallery and min(tokens) < 0:
+                embeddings = self._model.get_input_embeddings()(ids.clamp(min=0)).cpu()
+                self._gallery.fill(np.array(tokens), embeddings.numpy()[0])
+                ids, inputs = None, {**inputs, "inputs_embeds": embeddings.to(device)}
             if "logits_to_keep" in self._parameters:
                 logits = self._model(ids, logits_to_keep=wanted, **inputs).logits[0]
             else:

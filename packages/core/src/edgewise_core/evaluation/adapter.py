@@ -10,6 +10,7 @@ from lm_eval.api.model import LM
 from edgewise_core.backend import Backend
 from edgewise_core.chat import Message
 from edgewise_core.errors import UsageError
+from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.runner import Runner
 from edgewise_core.evaluation.work import Windows, chat_of, prepare
 
@@ -55,6 +56,8 @@ class EdgewiseLM(LM):  # type: ignore[misc]
         self._seed = seed
         self._model = self._runner.description
         self._windows = Windows.choose(max_length, self._model.facts.context_length)
+        if self._model.facts.pictures:  # lm-eval asks whether the attribute exists
+            self.MULTIMODAL = True
         self.truncated = 0
         """How many requests have been cut to fit the window."""
         for notice in self._model.notices:
@@ -108,7 +111,7 @@ class EdgewiseLM(LM):  # type: ignore[misc]
             self.truncated += work.truncated
             for warning in work.warnings(self._windows):
                 _log.warning(warning)
-        outcomes = runner.run(works, progress=not quiet)
+        outcomes = run_works(runner, works, progress=not quiet)
         for work in works:
             answers.update(zip(by_task[work.task], work.answers(outcomes[work.task]), strict=True))
         return [answers[index] for index in range(len(instances))]

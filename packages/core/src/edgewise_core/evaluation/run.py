@@ -17,11 +17,11 @@ from edgewise_core.evaluation import results as results_file
 from edgewise_core.evaluation import session
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.results import Results
-from edgewise_core.evaluation.runner import Outcome, Runner
+from edgewise_core.evaluation.runner import Runner
 
 if TYPE_CHECKING:
     from edgewise_core.evaluation.tasks import Tasks
-    from edgewise_core.evaluation.work import Windows, Work
+    from edgewise_core.evaluation.work import Outcome, Windows, Work
 
 _RECORDED_OPTIONS = ("limit", "seed", "gen_kwargs", "apply_chat_template", "system_instruction")
 
@@ -76,6 +76,7 @@ def evaluate(backend: Backend, options: Options) -> Results:
     with contextlib.closing(runner):
         # The model loads while lm-eval is imported.
         runner.start()
+        from edgewise_core.evaluation.jobs import run_works
         from edgewise_core.evaluation.tasks import Tasks
         from edgewise_core.evaluation.work import Windows, chat_of, prepare
 
@@ -95,7 +96,7 @@ def evaluate(backend: Backend, options: Options) -> Results:
             reference.run(runner, works)
 
         scoring = time.perf_counter()
-        outcomes = runner.run(works, reference=reference.outcomes if reference else None)
+        outcomes = run_works(runner, works, reference=reference.outcomes if reference else None)
         scoring = time.perf_counter() - scoring
         (speed,) = runner.call(session.measure_speed, [()])
 
@@ -111,7 +112,7 @@ def evaluate(backend: Backend, options: Options) -> Results:
 
 
 def _score(
-    tasks: "Tasks", works: Sequence["Work"], outcomes: Mapping[str, Outcome], keep_samples: bool
+    tasks: "Tasks", works: Sequence["Work"], outcomes: Mapping[str, "Outcome"], keep_samples: bool
 ) -> Results:
     results = tasks.score({work.task: work.answers(outcomes[work.task]) for work in works})
     samples = results["samples"] if keep_samples else results.pop("samples")
@@ -141,6 +142,10 @@ def _about(
         "truncated": {work.task: work.truncated for work in works},
         "straddled": {work.task: work.straddled for work in works},
         "tokens": {"requested": requested, "run": totals.tokens_run},
+        "pictures": {
+            "requested": sum(len(shown) for work in works for shown in work.shown),
+            "encoded": totals.pictures_encoded,
+        },
         "units": totals.units,
         "resumed_units": totals.resumed_units,
         "peak_memory_mb": (machine.peak_memory() + sum(totals.peak_memory.values())) / 2**20,

@@ -5,19 +5,20 @@ import json
 import os
 import platform
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from edgewise_core import machine
+from edgewise_core import machine, vision
 from edgewise_core.backend import Backend, Model
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.decoding import Decoding, generate
 from edgewise_core.engine import Facts
 from edgewise_core.errors import ModelError
 from edgewise_core.logits import check_row, log_normaliser
+from edgewise_core.pictures import Size
 from edgewise_core.planning import Ids, Stem, Unit
 from edgewise_core.probes import probe_tokens
 from edgewise_core.sampling import Sampling
@@ -47,6 +48,17 @@ class Description:
     prefix_text: str
     chat: ChatTemplate | None
 
+    def behaviour(self) -> list[Any]:
+        """What its results depend on, besides its files and the processor."""
+        return [self.runtime, self.version, self.device, self.settings, self.facts]
+
+
+class Text(NamedTuple):
+    text: str
+    special: bool
+    """Whether BOS and the like are added."""
+    pictures: tuple[vision.Slot, ...] = ()
+
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
@@ -61,6 +73,7 @@ class Prompt:
 class Reply:
     payload: bytes
     tokens_run: int
+    pictures_encoded: int
     hardware: str
     worker: tuple[str, int]
     peak_memory: int
@@ -78,7 +91,6 @@ def load(backend: Backend, threads: int) -> Description:
     _hardware = machine.instruction_set()
     tokenizer, facts = _model.tokenizer, _model.engine.facts
     check_row(_walker.cursor.last_row(probe_tokens(facts, 2, seed=0), 0))
-    _walker.cursor.tokens_run = 0
     prefix = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     if prefix is None:
         raise ModelError(
@@ -102,16 +114,30 @@ def load(backend: Backend, threads: int) -> Description:
     )
 
 
-def encode(texts: Sequence[tuple[str, bool]]) -> list[Ids]:
-    tokenizer = _model.tokenizer
-    return [np.array(tokenizer.encode(text, special=special), np.int32) for text, special in texts]
+def encode(texts: Sequence[Text]) -> list[Ids]:
+    return [np.array(vision.encode(_model.tokenizer, *text), np.int32) for text in texts]
 
 
-def decode(sequences: Sequence[Sequence[int]]) -> list[str]:
-    return [_model.tokenizer.decode(ids, special=True) for ids in sequences]
+def spell_pictures(sizes: Sequence[Size]) -> list[str]:
+    assert _model.spell_picture is not None
+    return [_model.spell_picture(size) for size in sizes]
 
 
-def score(unit: Unit, as_reference: bool, reference: np.ndarray | None) -> Reply:
+def perform(
+    shown: Sequence[vision.Shown], share: bool, job: Callable[..., bytes], *args: Any
+) -> Reply:
+    """Run `score` or `continue_prompt`, with the pictures that its tokens name."""
+    cursor, gallery = _walker.cursor, _model.gallery
+    if gallery and gallery.show(shown, reuse=share):
+        _walker.enter(())
+    cursor.tokens_run, encoded = 0, gallery.encoded if gallery else 0
+    payload = job(*args)
+    encoded = gallery.encoded - encoded if gallery else 0
+    worker = platform.node(), os.getpid()
+    return Reply(payload, cursor.tokens_run, encoded, _hardware, worker, machine.peak_memory())
+
+
+def score(unit: Unit, as_reference: bool, reference: np.ndarray | None) -> bytes:
     """A ROW for each target: with its `sketch` if `as_reference`, or its `kl` from `reference`."""
     extra = [("sketch", SKETCH)] if as_reference else [] if reference is None else [("kl", "<f4")]
     rows = np.zeros(len(unit.targets), [*ROW, *extra])
@@ -124,10 +150,10 @@ def score(unit: Unit, as_reference: bool, reference: np.ndarray | None) -> Reply
             rows["kl"][places] = sketched_kl(reference[places[0]], row, normaliser)
     payload = io.BytesIO()
     np.save(payload, rows, allow_pickle=False)
-    return _reply(payload.getvalue())
+    return payload.getvalue()
 
 
-def continue_prompt(stem: Stem, prompt: Prompt) -> Reply:
+def continue_prompt(stem: Stem, prompt: Prompt) -> bytes:
     state = Decoding(
         prompt.budget,
         stop_ids=_model.tokenizer.stop_ids,
@@ -142,7 +168,7 @@ def continue_prompt(stem: Stem, prompt: Prompt) -> Reply:
         start = _walker.enter(stem)
         list(generate(_walker.cursor, prompt.tokens[start:].tolist(), state, start))
         text = state.text
-    return _reply(json.dumps(text).encode())
+    return json.dumps(text).encode()
 
 
 def measure_speed() -> dict[str, float]:
@@ -162,8 +188,3 @@ def measure_speed() -> dict[str, float]:
         "decode_tokens_per_s": 1 / float(np.median(np.diff(marks))),
         "worker_memory_mb": machine.peak_memory() / 2**20,
     }
-
-
-def _reply(payload: bytes) -> Reply:
-    tokens, _walker.cursor.tokens_run = _walker.cursor.tokens_run, 0
-    return Reply(payload, tokens, _hardware, (platform.node(), os.getpid()), machine.peak_memory())

@@ -28,6 +28,7 @@ from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.evaluation.catalogue import Catalogue
 from edgewise_core.evaluation.data import data_from
 from edgewise_core.evaluation.options import Options
+from edgewise_core.evaluation.visuals import settle_pictures
 
 # Only perplexity, F1, BLEU and the like are bootstrapped; lm-eval's 100,000 draws take minutes.
 BOOTSTRAP_DRAWS = 1000
@@ -51,8 +52,6 @@ class Tasks:
                     f"{name} executes code that the model writes. Run it in a sandbox, through "
                     "lm_eval.simple_evaluate with confirm_run_unsafe_code=True."
                 )
-            if getattr(task, "MULTIMODAL", False):
-                raise UsageError(f"{name} needs images or sound. Choose a task with text alone.")
             if options.gen_kwargs and task.get_config("output_type") == "generate_until":
                 task.set_config("generation_kwargs", dict(options.gen_kwargs), update=True)
             own = task.get_config("num_fewshot")
@@ -80,6 +79,10 @@ class Tasks:
                     chat_template=render if chat else None,
                 )
             task.build_all_requests = lambda **_: None
+            if getattr(task, "MULTIMODAL", False):
+                settle_pictures(name, task.instances, _data_folders(task))
+                # Or lm-eval would hash every picture again, by compressing it.
+                task.MULTIMODAL = False
             self._instances[name] = [one for one in task.instances for _ in range(one.repeats)]
         return self._instances
 
@@ -105,6 +108,17 @@ class Tasks:
                 bootstrap_iters=BOOTSTRAP_DRAWS,
             )
         return results
+
+
+def _data_folders(task: Any) -> list[Path]:
+    def paths(files: Any) -> list[str]:
+        if isinstance(files, str):
+            return [files]
+        parts = files.values() if isinstance(files, Mapping) else files or ()
+        return [path for part in parts for path in paths(part)]
+
+    files = (task.get_config("dataset_kwargs") or {}).get("data_files")
+    return [Path(path).parent for path in paths(files)]
 
 
 def _resolve(asked: str, catalogue: Catalogue) -> list[str]:

@@ -12,10 +12,12 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_core.evaluation.runner import Outcome, Runner
-from edgewise_core.evaluation.session import Description, Prompt
+from edgewise_core.evaluation.runner import Runner
+from edgewise_core.evaluation.session import Description, Prompt, Text, spell_pictures
+from edgewise_core.evaluation.visuals import take_pictures
 from edgewise_core.planning import Ids, Request
 from edgewise_core.sampling import Sampling
+from edgewise_core.vision import MAX_PICTURES, Shown, Slot
 
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
 # Settings that we do not implement, with the values at which they do nothing.
@@ -43,11 +45,20 @@ class Windows:
 
 
 @dataclass
+class Outcome:
+    rows: np.ndarray
+    """A `session.ROW` for each scored token of each request in turn."""
+    texts: list[str]
+
+
+@dataclass
 class Work:
     """One task's instances, as requests to score and prompts to continue."""
 
     task: str
     instances: Sequence[Any]
+    shown: Sequence[Sequence[Shown]]
+    """Each instance's pictures."""
     requests: list[Request] = field(default_factory=list)
     request_owners: list[int] = field(default_factory=list)
     """The index of each request's instance."""
@@ -107,18 +118,18 @@ class Work:
         return answers
 
 
-def texts_of(instance: Any, model: Description) -> list[tuple[str, bool]]:
-    """The texts to encode for an instance, each with whether BOS and the like are added."""
+def texts_of(instance: Any, model: Description, shown: Sequence[Shown] = ()) -> list[Text]:
+    """The texts to encode for an instance."""
     context = instance.args[0]
     texts = [context]
     if instance.request_type == "loglikelihood":
         whole = context + instance.args[1]
         if not context.rstrip():
-            return [(whole, False)]
+            return [Text(whole, False)]
         # Trailing whitespace belongs to the continuation's first token.
         texts = [context.rstrip(), whole]
-    prefix = model.prefix_text
-    return [(text, not (prefix and text.startswith(prefix))) for text in texts]
+    prefix, slots = model.prefix_text, tuple(slot for slot, _ in shown)
+    return [Text(text, not (prefix and text.startswith(prefix)), slots) for text in texts]
 
 
 def chat_of(model: Description) -> ChatTemplate:
@@ -131,13 +142,20 @@ def prepare(
     task: str, instances: Sequence[Any], runner: Runner, windows: Windows, seed: int
 ) -> Work:
     model = runner.description
-    needs = [texts_of(instance, model) for instance in instances]
+    work = Work(task, instances, _show(task, instances, runner))
+    needs = [texts_of(one, model, shown) for one, shown in zip(instances, work.shown, strict=True)]
     distinct = list(dict.fromkeys(text for texts in needs for text in texts))
     ids = dict(zip(distinct, runner.encode(distinct), strict=True))
-    work = Work(task, instances)
     seen: Counter[int] = Counter()
     for owner, (instance, texts) in enumerate(zip(instances, needs, strict=True)):
         encoded = [ids[text] for text in texts]
+        # A cut could take part of a picture, or all of it, and leave a plausible score.
+        if work.shown[owner] and len(encoded[-1]) >= windows.request:
+            raise EdgewiseError(
+                f"In {work.name(owner)}, the pictures and text take {len(encoded[-1])} tokens and "
+                f"the window is {windows.request}. Give --no-image-splitting, or export the model "
+                "with a longer context."
+            )
         if instance.request_type == "loglikelihood":
             _add_pair(work, owner, encoded, model.prefix_id, windows.request)
         elif instance.request_type == "loglikelihood_rolling":
@@ -149,6 +167,20 @@ def prepare(
             seen[checksum] += 1
             _add_prompt(work, owner, tokens, windows.request, seed, seen[checksum] << 32 | checksum)
     return work
+
+
+def _show(task: str, instances: Sequence[Any], runner: Runner) -> list[list[Shown]]:
+    taken = take_pictures(task, instances)
+    distinct = list(dict.fromkeys(picture for pictures in taken for picture in pictures))
+    if not distinct:
+        return [[]] * len(instances)
+    if not runner.description.facts.pictures:
+        raise UsageError(f"{task} has pictures, and this model takes text only. Drop the task.")
+    if len(distinct) > MAX_PICTURES:
+        raise UsageError(f"{task} has over {MAX_PICTURES:,} pictures. Split it, or give --limit.")
+    (texts,) = runner.call(spell_pictures, [([picture.size for picture in distinct],)])
+    slots = {picture: Slot(number, texts[number]) for number, picture in enumerate(distinct)}
+    return [[(slots[picture], picture) for picture in pictures] for pictures in taken]
 
 
 def _add_pair(work: Work, owner: int, encoded: list[Ids], prefix: int, window: int) -> None:
@@ -193,6 +225,8 @@ def _add_prompt(work: Work, owner: int, tokens: Ids, window: int, seed: int, str
     asked, until, sampling = generation_rules(work.instances[owner].args[1], seed)
     # Where the budget alone would fill the window, the prompt may keep up to half of it.
     budget = asked if asked < window else max(window - len(tokens), window // 2)
+    if work.shown[owner]:
+        budget = min(asked, window - len(tokens))
     work.truncated += len(tokens) + asked > window
     stream = stream if sampling.temperature else 0
     work.prompts.append(Prompt(tokens[budget - window :], budget, until, sampling, stream))

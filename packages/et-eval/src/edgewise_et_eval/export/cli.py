@@ -50,7 +50,7 @@ from edgewise_core.command import Command, notice
 def et_export(model: str, output: Path, force: bool, **options: Any) -> None:
     """Export MODEL, a Hugging Face id or folder, to an XNNPACK .pte file.
 
-    It takes Llama, Mistral, SmolLM, Qwen2 and Qwen3 models.
+    It takes Llama, Mistral, SmolLM, Qwen2 and Qwen3 models, and with pictures LLaVA and SmolVLM.
     """
     if output.suffix.lower() != ".pte":
         raise click.UsageError(f"The output is {output}; give a name that ends in .pte.")

@@ -1,4 +1,4 @@
-"""Joining the methods of an ExecuTorch program into one, with any of them repeated."""
+"""Joining the methods of an ExecuTorch program into larger ones, with any of them repeated."""
 
 import copy
 import dataclasses
@@ -29,29 +29,33 @@ def digest(data: bytes) -> str:
 
 
 class Linker:
-    """Builds `forward` from calls of the `parts`, which are methods of a serialised program.
+    """Builds methods from calls of the parts, which are methods of a serialised program.
 
-    All calls share one scratch area. What must outlive a call gets its own place after it:
-    results, and named mutable buffers such as a KV cache.
+    A method's calls share one scratch area. What must outlive a call gets its own place after
+    it: results, and named mutable buffers such as a KV cache.
     """
 
-    def __init__(self, pte: bytes, parts: Sequence[str]) -> None:
+    def __init__(self, pte: bytes) -> None:
         self._source = deserialize_pte_binary(pte)
-        program = self._source.program
-        self._parts = {plan.name: plan for plan in program.execution_plan if plan.name in parts}
-        self._size = max(plan.non_const_buffer_sizes[1] for plan in self._parts.values())
-        self._places: dict[object, int] = {}
+        self._parts = {plan.name: plan for plan in self._source.program.execution_plan}
+        self._unused = dict(self._parts)
+        self._methods: list[Any] = []
         self._named = NamedDataStore()
-        self._values: list[Any] = []
-        self._operators: list[Any] = []
-        self._delegates: list[Any] = []
-        self._instructions: list[Any] = []
         self._constants = [schema.Buffer(b"")]  # index 0 means "not a constant"
         self._blobs: list[Any] = []
         self._constant_index: dict[bytes, int] = {}
 
+    def begin(self, *parts: str) -> None:
+        """Start a method that calls these parts."""
+        self._size = max(self._unused.pop(name).non_const_buffer_sizes[1] for name in parts)
+        self._places: dict[object, int] = {}
+        self._values: list[Any] = []
+        self._operators: list[Any] = []
+        self._delegates: list[Any] = []
+        self._instructions: list[Any] = []
+
     def inputs_of(self, part: str) -> list[int]:
-        """New values like the inputs of `part`, to be those of `forward`."""
+        """New values like the inputs of `part`, to be those of the method."""
         plan = self._parts[part]
         self._values += [plan.values[index] for index in plan.inputs]
         return list(range(len(self._values) - len(plan.inputs), len(self._values)))
@@ -109,11 +113,11 @@ class Linker:
             )
         return [moved[index] for index in plan.outputs]
 
-    def serialise(self, inputs: list[int], outputs: list[int], like: tuple[str, str]) -> Any:
-        """The file's bytes, as a Cord. `like` names the first part and the last."""
+    def end(self, name: str, inputs: list[int], outputs: list[int], like: tuple[str, str]) -> None:
+        """`like` names a part with as many inputs as the method, and one with as many outputs."""
         first, last = (self._parts[name].container_meta_type for name in like)
-        forward = schema.ExecutionPlan(
-            name="forward",
+        method = schema.ExecutionPlan(
+            name=name,
             container_meta_type=schema.ContainerMetadata(
                 first.encoded_inp_str, last.encoded_out_str
             ),
@@ -125,11 +129,13 @@ class Linker:
             delegates=self._delegates,
             non_const_buffer_sizes=[0, self._size],
         )
-        source = self._source.program
-        metadata = [plan for plan in source.execution_plan if plan.name not in self._parts]
+        self._methods.append(method)
+
+    def serialise(self) -> Any:
+        """The file's bytes, as a Cord. Methods that were no parts, such as metadata, stay."""
         program = dataclasses.replace(
-            source,
-            execution_plan=[forward, *metadata],
+            self._source.program,
+            execution_plan=[*self._methods, *self._unused.values()],
             constant_buffer=self._constants,
             backend_delegate_data=self._blobs,
         )

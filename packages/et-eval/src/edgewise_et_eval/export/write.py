@@ -13,10 +13,13 @@ from edgewise_core.hub import model_folder, source_name
 from edgewise_core.tokenizer import check_size
 from edgewise_core.tokenizer_config import CONFIG_FILES
 from edgewise_core.tokenizer_files import VOCABULARY_FILES, load_tokenizer, tokenizer_files
+from edgewise_et_eval.embedder import Sight
 from edgewise_et_eval.engine import CalleeEngine
-from edgewise_et_eval.export.lower import Recipe, lower
+from edgewise_et_eval.export.lower import Recipe, lower, step_count
 from edgewise_et_eval.export.record import write_record
 from edgewise_et_eval.huggingface import Converted, convert
+from edgewise_et_eval.methods import callee_of
+from edgewise_et_eval.preprocessing import read_preprocessor
 from edgewise_et_eval.probes import prove
 from edgewise_et_eval.runtime import PteFile
 from edgewise_et_eval.vocabulary import own_tokenizer_folder
@@ -37,6 +40,8 @@ def export(
     source = convert(folder, max_length)
     tokenizer = load_tokenizer(folder)
     check_size(tokenizer, source.params["vocab_size"], f"Put the right one in {folder}.")
+    if source.encoder:
+        read_preprocessor(folder)  # a file that could be shown no picture is not worth the wait
     group_size = None if quantize == "none" else _group_size(source, group_size)
     # torch.export cannot make a call as long as the cache.
     max_call = min(max_call or source.length, source.length - 1)
@@ -61,7 +66,7 @@ def export(
     form = "{desc:20} {bar} {n}/{total} [{elapsed}]"
     with (
         staged(output) as path,
-        tqdm(total=4 + source.params["n_layers"], bar_format=form, leave=False) as bar,
+        tqdm(total=step_count(source), bar_format=form, leave=False) as bar,
     ):
 
         def step(name: str) -> None:
@@ -70,16 +75,18 @@ def export(
 
         with path.open("wb") as file:
             lower(source, recipe, step).write_to_file(file)
-        prove(CalleeEngine(PteFile(path).callee(None)))
+        prove(CalleeEngine(callee_of(PteFile(path), None, Sight(folder=folder))))
     beside = _copy_tokenizer(tokenizer_files(folder), output)
     origin = source_name(model)
     write_record(output, source=origin, quantize=quantize, group_size=group_size)
     tell(
-        f"Every linear layer has 4-bit weights in groups of {group_size}; the embedding table and "
-        "the norms are float32."
+        f"The decoder's linear layers have 4-bit weights in groups of {group_size}; the embedding "
+        "table and the norms are float32."
         if group_size
         else "All weights are float32."
     )
+    if group_size and source.encoder:
+        tell("The image encoder's linear layers have 8-bit weights.")
     size = output.stat().st_size / 1e6
     tell(f"Wrote {output} ({size:.0f} MB, context {source.length}); its tokenizer is in {beside}.")
 

@@ -1,0 +1,1 @@
+"""One prompt, with or without pictures: its answer, and a check against the source model."""
