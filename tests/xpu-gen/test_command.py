@@ -214,6 +214,7 @@ def test_files_as_people_save_them(name, data, tmp_path):
         (b'{"prompt": "a", "max_tokens": 3}', "'max_tokens' is not one of"),
         (b'{"prompt": 3}', "must be strings"),
         (b'{"prompt": "a", "n_predict": "3"}', "whole number"),
+        (b'{"messages": [{"role": "User", "content": "a"}]}', "must be spelt 'user'"),
         (b'{"messages": []}', "role and content"),
         (b'{"messages": "a"}', "role and content"),
         (b"a\n\n" + b"z" * 1100, "line 3: The prompt has"),

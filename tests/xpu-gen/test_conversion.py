@@ -202,6 +202,7 @@ def config_of(checkpoint, name):
         ("moonlight", {"scoring_func": "softmax"}, "softmax"),
         ("moonlight", {"num_experts_per_tok": 9}, "from 1 to 8"),
         ("llama", {"num_key_value_heads": 3}, "divisor"),
+        ("llama", {"rms_norm_eps": 10**400}, "a number from"),
         ("llama", {"hidden_size": "64"}, "whole number"),
         ("llama", {"num_hidden_layers": 10**9}, "from 1 to 512"),
     ],

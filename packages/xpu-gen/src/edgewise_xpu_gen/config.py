@@ -28,6 +28,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 MAX_LAYERS = 512
 MAX_EXPERTS = 1024
+MAX_HEAD_VALUES = 2**16
+"""In all heads of a layer together. DeepSeek-V3 has a quarter of that."""
 MAX_SIZE = 2**24
 
 
@@ -92,8 +94,8 @@ class _Values:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            self.wrong(key, "a number above 0")
+        if not isinstance(value, int | float) or not 1e-30 < value < 1e30:
+            self.wrong(key, "a number from 1e-30 to 1e30")
         return float(value)
 
     def flag(self, key: str) -> bool:
@@ -135,7 +137,9 @@ def parse_config(raw: Mapping[str, Any]) -> Config:
     if heads % kv_heads or (deepseek and kv_heads != heads):
         values.wrong("num_key_value_heads", f"{'' if deepseek else 'a divisor of '}{heads}")
     rope_key = "qk_rope_head_dim" if deepseek else "head_dim"
-    rope_dim = values.size(rope_key, None if deepseek else width // heads, high=4096)
+    rope_dim = values.size(
+        rope_key, None if deepseek else width // heads, high=min(4096, MAX_HEAD_VALUES // heads)
+    )
     if rope_dim % 2:
         values.wrong(rope_key, "even")
     _check_full_attention(family, values, layers, context)
@@ -156,7 +160,7 @@ def parse_config(raw: Mapping[str, Any]) -> Config:
         qkv_bias=bias or family == "qwen2",
         output_bias=bias,
         mlp_bias=family == "llama" and values.flag("mlp_bias"),
-        latent=_latent(values) if deepseek else None,
+        latent=_latent(values, heads) if deepseek else None,
         mixture=_mixture(values) if deepseek else None,
     )
 
@@ -196,12 +200,13 @@ def _frequencies(values: _Values, dim: int) -> NDArray[np.float32]:
     return np.asarray(plain * share, np.float32)
 
 
-def _latent(values: _Values) -> Latent:
+def _latent(values: _Values, heads: int) -> Latent:
+    most = MAX_HEAD_VALUES // heads
     return Latent(
         q_rank=None if values.get("q_lora_rank") is None else values.size("q_lora_rank"),
         kv_rank=values.size("kv_lora_rank"),
-        plain_dim=values.size("qk_nope_head_dim", high=4096),
-        value_dim=values.size("v_head_dim", high=4096),
+        plain_dim=values.size("qk_nope_head_dim", high=most),
+        value_dim=values.size("v_head_dim", high=most),
         interleaved=values.flag("rope_interleave"),
     )
 

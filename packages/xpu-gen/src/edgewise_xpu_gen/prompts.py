@@ -12,6 +12,7 @@ from edgewise_core.errors import UsageError
 from edgewise_core.text import decode, json_values
 from edgewise_core.tokenizer import Tokenizer
 
+_ROLES = ("system", "user", "assistant", "tool")
 _STARTS_AS_JSON = re.compile(r'\s*\{.*"(prompt|messages)"\s*:', re.IGNORECASE)
 MOONLIGHT_SYSTEM = "You are a helpful assistant provided by Moonshot-AI."
 _MOONLIGHT_CHAT = ChatTemplate(
@@ -43,6 +44,10 @@ class Prompt:
                 raise UsageError('"messages" must list objects with role and content.') from None
         if not all(isinstance(text, str) for text in texts):
             raise UsageError('"prompt", "system", "role" and "content" must be strings.')
+        for role in (message["role"] for message in self.messages or ()):
+            # A chat template would copy it into the prompt as it is.
+            if role != (meant := role.strip(" .").lower()) and meant in _ROLES:
+                raise UsageError(f"The role {role!r} must be spelt {meant!r}.")
         if any(re.search("[\ud800-\udfff]", text) for text in texts):
             raise UsageError("The text is not valid Unicode. Encode it as UTF-8.")
         if self.n_predict is not None and (type(self.n_predict) is not int or self.n_predict < 0):
