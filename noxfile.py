@@ -56,7 +56,7 @@ def demo(session):
 def tests(session, package):
     """Test one package, installed alone."""
     install(session, with_extras(package), "pytest", "hypothesis", *group(package, "test"))
-    session.run("pytest", f"tests/{package}", "-m", "not system", *session.posargs)
+    session.run("pytest", f"tests/{package}", "-m", "not system and not large", *session.posargs)
 
 
 @nox.session
@@ -64,6 +64,13 @@ def system(session):
     """The tests that need more than Python: Chromium, and `unshare` and `ip` on Linux."""
     install(session, with_extras("core"), "pytest", "hypothesis", *group("core", "test"))
     session.run("pytest", "tests/core", "-m", "system", *session.posargs)
+
+
+@nox.session
+def large(session):
+    """The tests on the real SmolVLM-256M, which take too long for CI."""
+    install(session, with_extras("et-eval"), "pytest", "hypothesis", *group("et-eval", "test"))
+    session.run("pytest", "tests/et-eval", "-m", "large", *session.posargs)
 
 
 @nox.session

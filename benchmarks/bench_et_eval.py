@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import et_images
 from edgewise_core.files import cache_folder
 from edgewise_core.machine import cores
 from edgewise_core.worker import thread_limits
@@ -32,12 +33,11 @@ eval_llama.main()
 """
 
 
-def exported(folder, logits):
-    path = folder / logits / "model.pte"
+def exported(path, model, *options):
     if not path.exists():
-        options = ["-o", path, "--max-length", str(LENGTH), "--logits", logits]
-        run = run_command([BIN / "et-export", MODEL, *options])
-        print(f"et-export --logits {logits}: {run.seconds:.0f} s, {run.peak_mb:.0f} MB", flush=True)
+        run = run_command([BIN / "et-export", model, "-o", path, *options])
+        name = " ".join([model, *options])
+        print(f"et-export {name}: {run.seconds:.0f} s, {run.peak_mb:.0f} MB", flush=True)
     return path
 
 
@@ -53,14 +53,22 @@ def agree(*runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, "last"], default=[*ROWS, "last"])
+    rows = [*ROWS, "last", "choices", "answers"]
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--rival-threads", type=int, default=cores())
     parser.add_argument("--rival-torch-threads", type=int, help="default: its best for each row")
     parser.add_argument("--models", type=Path, default=cache_folder("benchmarks") / "et-eval")
     args = parser.parse_args()
     data = os.environ.get("EDGEWISE_DATA_DIR")
-    full = exported(args.models.absolute(), "all")
+
+    def text_model(logits):
+        path = args.models.absolute() / logits / "model.pte"
+        return exported(path, MODEL, "--max-length", str(LENGTH), "--logits", logits)
+
+    def vision_model(kind):
+        path = args.models.absolute() / f"smolvlm-{kind}" / "model.pte"
+        return exported(path, et_images.MODEL, "--quantize", kind)
 
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -70,6 +78,7 @@ def main():
             return run_command([BIN / "et-eval", "--pte", pte, *options, *words.split()])
 
         def rival(words):
+            full = text_model("all")
             command = [sys.executable, "-c", RIVAL, str(args.rival_threads), "--pte", full]
             command += ["-t", full.with_name("tokenizer.json"), f"--max_seq_length={LENGTH}"]
             # On long texts, more than one makes its attention start threads inside threads.
@@ -80,9 +89,17 @@ def main():
 
         print("| Row | et-eval | Rival | Ratio (range) |\n|---|---|---|---|")
         for row in args.rows:
+            if row == "choices":
+                et_images.choices(vision_model("8da4w"), Path(scratch), args.repeats)
+                continue
+            if row == "answers":
+                files = {kind: vision_model(kind) for kind in ("none", "8da4w")}
+                et_images.answers(files, Path(scratch), args.repeats)
+                continue
+            full = text_model("all")
             if row == "last":
                 name = "arc, last-logit file against full-logits file"
-                files = (exported(args.models.absolute(), "last"), full)
+                files = (text_model("last"), full)
                 sides = [functools.partial(ours, pte, ROWS["arc"]) for pte in files]
             else:
                 name = ROWS[row]

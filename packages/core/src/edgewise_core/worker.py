@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import pickle
@@ -116,6 +117,7 @@ class Process:
 def serve(parent: int) -> None:
     """The worker's side."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.set_threshold(100_000)  # collecting slows the import of large libraries
     if sys.platform == "linux":
         # A thread that watched the parent would not run: the runtimes hold the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

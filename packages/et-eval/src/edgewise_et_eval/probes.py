@@ -15,17 +15,25 @@ from edgewise_core.probes import probe_tokens
 from edgewise_et_eval.engine import CalleeEngine
 
 
+def prove_restart(engine: CalleeEngine) -> None:
+    """Enough for an engine that only ever goes on or starts again, in a few calls."""
+    tokens = probe_tokens(engine.facts, 2, seed=3)
+    first = engine.forward(tokens[:1], 0, 1).copy()
+    check_row(first[0])
+    if engine.facts.cached:
+        engine.forward(tokens[1:], 1, 0)
+        engine.reset_at_start = not np.array_equal(first, engine.forward(tokens[:1], 0, 1))
+        engine.amend(max_call=_safe_call(engine))
+
+
 def prove(engine: CalleeEngine) -> list[str]:
     """Turn on prefix sharing if it is exact here. Return notices about any slower path."""
     facts = engine.facts
     if not facts.cached:
         check_row(engine.forward(probe_tokens(facts, 1, seed=0), 0, 1)[0])
         return ["The model has no KV cache, so every call runs its whole text again."]
-    context, widest = engine.callee.context_length, facts.max_call or 1
+    context, safe_call = engine.callee.context_length, _safe_call(engine)
     kept = max(1, min(math.isqrt(context), context // 4))
-    # A ring buffer holds two windows and may accept calls that long, but a call of more than
-    # one window overwrites keys that its own first tokens need.
-    safe_call = max(engine.min_call, widest // 2)
 
     def run(count: int, start: int, seed: int) -> Logits:
         tokens = probe_tokens(facts, count, seed)
@@ -70,3 +78,9 @@ def prove(engine: CalleeEngine) -> list[str]:
         "so shared prefixes are run again"
         + ("." if restarts else ", and it is reset before each text.")
     ]
+
+
+def _safe_call(engine: CalleeEngine) -> int:
+    # A ring buffer holds two windows and may accept calls that long, but a call of more than
+    # one window overwrites keys that its own first tokens need.
+    return max(engine.min_call, (engine.facts.max_call or 1) // 2)

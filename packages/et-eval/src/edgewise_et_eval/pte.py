@@ -9,7 +9,7 @@ from edgewise_et_eval.device_tokenizer import read_tokenizer
 from edgewise_et_eval.embedder import Sight
 from edgewise_et_eval.engine import CalleeEngine
 from edgewise_et_eval.methods import callee_of
-from edgewise_et_eval.probes import prove
+from edgewise_et_eval.probes import prove, prove_restart
 from edgewise_et_eval.runtime import PteFile
 from edgewise_et_eval.vocabulary import fit
 
@@ -19,15 +19,18 @@ _FASTEST_QUANTISED_CALL, _FASTEST_FLOAT_CALL = 64, 128
 
 
 def load(backend: PteBackend, threads: int) -> Model:
-    file = PteFile(backend.path, backend.ptd)
+    # Proving that the model can go back takes a single thread, and more mean loading it again.
+    file = PteFile(backend.path, backend.ptd, 1 if backend.scoring else threads)
     sight = Sight(folder=backend.tokenizer.parent, split=backend.image_splitting)
     engine = CalleeEngine(callee_of(file, backend.max_length, sight))
     tokenizer = read_tokenizer(backend.tokenizer, backend.device_tokenizer)
     tokenizer, notices = fit(tokenizer, engine.facts.vocab_size, file.metadata)
-    proven = prove(engine)
-    notices += proven if backend.scoring else []
-    if threads > 1:
-        file.set_threads(threads)
+    if backend.scoring or engine.min_call > 1:  # padding must be forgotten
+        file.set_threads(1)
+        notices += prove(engine)
+    else:
+        prove_restart(engine)
+    file.set_threads(threads)
     facts = engine.facts
     widest = facts.max_call or 1
     if facts.cached and backend.share:

@@ -92,8 +92,8 @@ class PteFile:
 
     _module: Any
 
-    def __init__(self, path: Path, data: Path | None = None) -> None:
-        self.path, self._data = path, data
+    def __init__(self, path: Path, data: Path | None = None, threads: int = 1) -> None:
+        self.path, self._data, self._threads = path, data, 0
         check_header(path, ".pte")
         if data:
             check_header(data, ".ptd")
@@ -102,7 +102,7 @@ class PteFile:
             # The module loader verifies nothing, and segfaults on damage.
             level = bindings.Verification.InternalConsistency
             bindings._load_program(str(path), program_verification=level)
-        self.set_threads(1)
+        self.set_threads(threads)
         with self._in_words():
             self.methods = sorted(self._module.method_names())
             self.metadata = {
@@ -128,6 +128,9 @@ class PteFile:
         )
 
     def set_threads(self, count: int) -> None:
+        if count == self._threads:
+            return
+        self._threads = count
         self._module = None  # its delegates point to the pool
         with native_log():
             native()._unsafe_reset_threadpool(count)

@@ -14,7 +14,7 @@ from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.hub import no_telemetry
 from edgewise_core.pictures import Picture
 from edgewise_core.worker import Process, WorkerDiedError, by_name
-from edgewise_et_eval.backends import EagerBackend, hub_model, open_file
+from edgewise_et_eval.backends import EagerBackend, PteBackend, hub_model, open_file
 from edgewise_et_eval.generation.values import Answer, Check, CheckError, Question
 
 if TYPE_CHECKING:
@@ -140,7 +140,9 @@ class Generator:
         if not self.close.alive:
             raise UsageError("This Generator is closed. Make another.")
         if module not in self._workers:
-            self._workers[module] = Process(self._threads)
+            # ExecuTorch has a pool of its own, and BLAS must not start teams inside it.
+            own_pool = module == "session" and isinstance(self._backend, PteBackend)
+            self._workers[module] = Process(1 if own_pool else self._threads)
         try:
             return self._workers[module].call(by_name, f"{__package__}.{module}", function, *args)
         except BaseException as error:
