@@ -1,8 +1,10 @@
 """Finding a Hugging Face model's files."""
 
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from edgewise_core.errors import EdgewiseError
 
@@ -25,13 +27,30 @@ def model_folder(name: str | os.PathLike[str], files: Sequence[str] = MODEL_FILE
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=list(files), ignore_patterns="*/*"))
+        wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
+        return Path(snapshot_download(str(name), **wanted, tqdm_class=_late_bar()))
     except Exception as error:  # the Hub client's errors share no base across its versions
         reason = str(error).strip().partition("\n")[0]
         raise EdgewiseError(
             f"{name} is not a folder, and could not be fetched from the Hugging Face Hub "
             f"({reason}). Check the name, or download the model and give its folder."
         ) from error
+
+
+def _late_bar() -> Any:
+    """A progress bar that shows only after a second, so that cached files draw none."""
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options, delay=1)  # type: ignore[no-untyped-call]
+
+        def refresh(self, *args: Any, **options: Any) -> None:
+            # The Hub client calls this itself, which passes by tqdm's own delay.
+            if not self.disable and time.time() >= self.start_t + self.delay:
+                super().refresh(*args, **options)
+
+    return Bar
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -1,0 +1,18 @@
+import time
+
+from edgewise_core import hub
+
+
+def test_only_a_download_that_takes_time_draws_a_bar(monkeypatch, capsys, tmp_path):
+    def download(name, tqdm_class, **_):
+        with tqdm_class(total=1, desc="Fetching") as bar:
+            bar.refresh()
+            time.sleep(1.1 if name == "org/slow" else 0)
+            bar.update()
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert hub.model_folder("org/cached") == tmp_path
+    assert capsys.readouterr().err == ""
+    hub.model_folder("org/slow")
+    assert "Fetching" in capsys.readouterr().err
