@@ -17,7 +17,7 @@ from edgewise_core.cli import edgewise
 from edgewise_core.comparison import verdict
 from edgewise_core.comparison.source_backend import SourceBackend
 from edgewise_core.comparison.transformers_engine import TransformersEngine
-from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.errors import ModelError
 from edgewise_core.evaluation import results as results_file
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.run import evaluate
@@ -231,7 +231,7 @@ def test_compare_gives_the_paired_difference(world, runs):
     output = run_compare(world / "source.json", world / "damaged.json").output
     metric = runs["damaged"]["edgewise"]["reference"]["mine::choose"]["metrics"]["acc,none"]
     assert "{:+.4f} to {:+.4f}".format(*metric["interval"]) in output
-    assert f"{verdict.mean_kl(runs['damaged']):.3g}" in output
+    assert f"{verdict.distance(runs['damaged']).kl:.3g}" in output
 
 
 @pytest.mark.parametrize(
@@ -249,17 +249,6 @@ def test_compare_names_why_runs_cannot_be_paired(tmp_path, options, words):
     done = run_compare(FIXTURES / "results-1-plain.json", tmp_path / "results.json")
     assert done.exit_code == 2
     assert words in done.output
-
-
-def test_results_of_format_1_open(tmp_path):
-    done = run_compare(
-        *sorted(FIXTURES.glob("results-1-int*.json")), "--report", tmp_path / "r.html"
-    )
-    assert "-0.0194 to +0.1622" in done.output
-    assert "worse than its source" in (tmp_path / "r.html").read_text()
-    (tmp_path / "later.json").write_text('{"edgewise": {"format": 2}}')
-    with pytest.raises(UsageError, match="Upgrade"):
-        results_file.read(tmp_path / "later.json")
 
 
 @pytest.mark.system

@@ -29,7 +29,8 @@ def compare(files: tuple[Path, ...], report: Path | None) -> None:
     if report:
         page.check_ready(report, files)
     runs = side_by_side.load(files)
-    click.echo(side_by_side.summary(runs))
+    # JSON and file names can hold halves of characters, which no terminal takes.
+    click.echo(side_by_side.summary(runs).encode(errors="replace").decode())
     if report:
         page.write(runs, report)
         notice(f"Wrote {report}")

@@ -9,11 +9,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from edgewise_core.comparison.damage import KL_EDGES
 from edgewise_core.comparison.side_by_side import Runs
 from edgewise_core.comparison.statistics import differences, headline, higher_is_better
-from edgewise_core.comparison.verdict import mean_kl
-from edgewise_core.evaluation.results import Results, metric_name, scores
+from edgewise_core.comparison.verdict import compared_tasks, distance
+from edgewise_core.evaluation.results import KL_EDGES, Results, metric_name, scores
 
 _STYLE = {
     "text.parse_math": False,
@@ -84,13 +83,13 @@ def _changes(runs: Runs) -> Iterator[tuple[str, Figure]]:
 
 
 def _kl_distribution(runs: Runs) -> Iterator[tuple[str, Figure]]:
-    compared = {label: run for label, run in runs.items() if mean_kl(run) is not None}
+    compared = {label: run for label, run in runs.items() if distance(run)}
     if not compared:
         return
     figure, axes = _figure(2.4)
     curves = []
     for index, run in enumerate(compared.values()):
-        tasks = [run["edgewise"]["reference"][name] for name in run["n-samples"]]
+        tasks = compared_tasks(run)
         counts = np.sum([one["kl_histogram"] for one in tasks if one["positions"]], axis=0)
         share = 100 * counts / counts.sum()
         curves.append(axes.stairs(share, KL_EDGES, fill=True, alpha=0.6, color=f"C{index}"))
@@ -102,12 +101,12 @@ def _kl_distribution(runs: Runs) -> Iterator[tuple[str, Figure]]:
 
 def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
     base = next(iter(runs.values()))
-    quality: list[Any] = [mean_kl(run) for run in runs.values()]
-    by_kl = None not in quality
+    if len(runs) == 1 or not headline(base):
+        return
+    quality = [far.kl for run in runs.values() if (far := distance(run))]
+    by_kl = len(quality) == len(runs)
     axis = "Mean KL (lower is better)"
     if not by_kl:
-        if not headline(base):
-            return
         name = headline(base)[0]
         key = next(iter(scores(base, name)))
         quality = [scores(run, name).get(key, np.nan) for run in runs.values()]
@@ -116,7 +115,7 @@ def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
     for index, (label, run) in enumerate(runs.items()):
         speed = run["edgewise"]["speed"]
         costs = [run["edgewise"]["model"]["size_mb"], speed["prefill_tokens_per_s"]]
-        height = max(quality[index], KL_EDGES[0]) if by_kl else quality[index]
+        height = quality[index]
         for axes, cost in zip(panels, [*costs, speed["decode_tokens_per_s"]], strict=True):
             axes.plot(cost, height, "o", color=f"C{index}")
             axes.annotate(label, (cost, height), (4, 4), textcoords="offset points")
@@ -127,8 +126,6 @@ def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
         axes.set_xlim(0, 1.25 * axes.dataLim.xmax)
         axes.margins(y=0.2)
     panels[0].set_ylabel(axis)
-    if by_kl and len(runs) > 1:
-        panels[0].set_yscale("log")
-        panels[0].yaxis.set_major_formatter("{x:g}")
-        panels[0].yaxis.set_minor_formatter("")
+    if by_kl:
+        panels[0].set_ylim(bottom=-0.08 * panels[0].get_ylim()[1])
     yield "Quality against size and speed", figure

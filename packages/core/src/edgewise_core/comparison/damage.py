@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from edgewise_core.comparison.statistics import differences, members
-from edgewise_core.evaluation.results import Results, scores
+from edgewise_core.evaluation.results import KL_EDGES, Results, scores
 from edgewise_core.evaluation.work import Outcome, Work
 from edgewise_core.tokenizer import Tokenizer
 
-KL_EDGES = np.logspace(-8, 2, 41)
-"""The histogram's bins. Values beyond them count in the first and the last."""
 _EXAMPLES, _TOKENS_SHOWN, _CONTEXT_SHOWN = 5, 48, 64
 
 
@@ -26,6 +24,7 @@ def assess(
     tokenizer: Tokenizer,
 ) -> dict[str, Any]:
     by_name = {work.task: work for work in works}
+    changed = {t: _changed(by_name[t], outcomes[t], source_outcomes[t]) for t in by_name}
     assessed = {}
     for name in results["results"]:
         if name not in by_name and not scores(results, name):
@@ -36,7 +35,7 @@ def assess(
         entry: dict[str, Any] = {
             "metrics": metrics,
             "flipped": flips.get("to_wrong", 0) + flips.get("to_right", 0),
-            "changed": sum(_changed(*part) for part in parts),
+            "changed": sum(changed[work.task] for work, _, _ in parts),
             **_positions(
                 [(ours.rows, theirs.rows) for work, ours, theirs in parts if work.requests]
             ),

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 from edgewise_core.evaluation.results import Results, scores
 
@@ -19,7 +19,7 @@ def interval(
     """For `score - base`. None if there is one question, or the metric is another kind (BLEU)."""
     try:
         a, b = np.array(values, dtype=float), np.array(base_values, dtype=float)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
     count = len(a)
     if count < 2 or a.shape != b.shape or a.shape[1:] not in ((), (2,)):
@@ -34,6 +34,8 @@ def interval(
             return _proportions(int((a > b).sum()), int((a < b).sum()), count)
         # The jackknife, which for a mean is the paired t interval.
         error = math.sqrt((count - 1) * np.var(form(rest_a) - form(rest_b)))
+    from scipy.special import stdtrit  # a third of the time of `edgewise compare`
+
     margin = float(stdtrit(count - 1, 0.975)) * error
     return (score - base - margin, score - base + margin) if math.isfinite(margin) else None
 
@@ -51,7 +53,7 @@ def _ratios(values: np.ndarray) -> tuple[float, np.ndarray]:
 def _proportions(gained: int, lost: int, count: int) -> tuple[float, float]:
     """Agresti and Min's interval. A t interval would have no width when nothing flips."""
     up, down = (gained + 0.5) / (count + 2), (lost + 0.5) / (count + 2)
-    margin = float(ndtri(0.975)) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    margin = NormalDist().inv_cdf(0.975) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     return max(-1.0, up - down - margin), min(1.0, up - down + margin)
 
 
@@ -102,7 +104,7 @@ def differences(results: Results, base: Results, name: str) -> dict[str, dict[st
             "interval": interval(ours, others, score, theirs[key]),
             "questions": len(ours),
         }
-        if ours and is_binary(ours) and is_binary(others):
+        if 0 < len(ours) == len(others) and is_binary(ours) and is_binary(others):
             pairs = list(zip(ours, others, strict=True))
             compared[key] |= {"to_wrong": pairs.count((0, 1)), "to_right": pairs.count((1, 0))}
     return compared

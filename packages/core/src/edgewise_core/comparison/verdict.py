@@ -1,7 +1,10 @@
 """What a comparison with the source comes to: one sentence, and the bounds that it breaks."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
 
 from edgewise_core.comparison.statistics import headline, higher_is_better
 from edgewise_core.evaluation.results import Results, metric_name
@@ -39,25 +42,42 @@ def drops(results: Results) -> Iterator[Drop]:
             yield Drop(what, scale * metric["difference"], least, most, metric["questions"])
 
 
-def mean_kl(results: Results) -> float | None:
-    """Over all scored positions of all tasks."""
-    reference = results["edgewise"].get("reference", {})
-    tasks = [one for name, one in reference.items() if name in results["n-samples"]]
-    positions = sum(one["positions"] for one in tasks)
-    total = sum(one["kl"] * one["positions"] for one in tasks if one["positions"])
-    return total / positions if positions else None
+@dataclass(frozen=True)
+class Distance:
+    """From the source, over all scored positions of all tasks."""
+
+    kl: float
+    top1: float
+    ppl_ratio: float
+
+
+def distance(results: Results) -> Distance | None:
+    tasks = [one for one in compared_tasks(results) if one["positions"]]
+    if not tasks:
+        return None
+    weights = [one["positions"] for one in tasks]
+    kl, top1 = (fmean([one[key] for one in tasks], weights) for key in ("kl", "top1"))
+    loss = fmean([math.log(one["ppl_ratio"]) for one in tasks], weights)
+    return Distance(kl, top1, math.exp(loss))
+
+
+def compared_tasks(results: Results) -> list[dict[str, Any]]:
+    """The entries of `reference`, less the groups, which would count their tasks again."""
+    reference = results["edgewise"].get("reference")
+    return [reference[name] for name in results["n-samples"]] if reference else []
 
 
 def sentence(results: Results) -> str:
     ours = results["edgewise"]
-    kl, found = mean_kl(results), list(drops(results))
-    tasks = [ours["reference"][name] for name in results["n-samples"]]
+    far, found, tasks = distance(results), list(drops(results)), compared_tasks(results)
     changed = sum(one["changed"] for one in tasks)
-    facts = f"mean KL {kl:.2g}, " if kl is not None else ""
+    facts = ""
+    if far:
+        facts = f"mean KL {far.kl:.2g}, another top token at {1 - far.top1:.1%} of positions, "
     facts += f"{changed} answer{'s' * (changed != 1)} changed"
     certain = [drop for drop in found if drop.least is not None and drop.least > 0]
     unclear = [drop for drop in found if drop.most is None or drop.most > TOLERABLE_DROP]
-    if (kl or 0) < SAME_KL and not changed and not any(one["flipped"] for one in tasks):
+    if (not far or far.kl < SAME_KL) and not changed and not any(one["flipped"] for one in tasks):
         text = f"The model matches its source on these questions ({facts})"
     elif certain:
         worst = max(certain, key=lambda drop: drop.size)
@@ -65,9 +85,9 @@ def sentence(results: Results) -> str:
     elif unclear:
         worst = max(unclear, key=lambda drop: drop.size)
         why = (
-            f"a sample of {worst.questions} is too small to tell whether it is worse"
+            f"a sample of {worst.questions} is too small to tell whether that is chance"
             if worst.most is not None or worst.questions < 2
-            else "this metric has no interval to tell whether it is worse"
+            else "this metric has no interval to tell whether that is chance"
         )
         text = f"The model differs from its source ({facts}) and {worst.what}, but {why}"
     else:

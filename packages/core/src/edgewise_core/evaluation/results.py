@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from edgewise_core.errors import UsageError
-from edgewise_core.files import read_json_object, staged
+from edgewise_core.files import staged
 
 FORMAT = 1
 DEFAULT_PATH = Path("results.json")
+KL_EDGES = np.logspace(-8, 2, 41)
+"""The bins of `kl_histogram`. Values beyond them count in the first and the last."""
 Results = dict[str, Any]
 
 
@@ -75,16 +77,6 @@ def write(results: Results, path: Path | None) -> Path:
             names = (Path(f"{stamp}{f'-{n}' if n else ''}.json") for n in itertools.count())
             target.rename(next(name for name in names if not name.exists()))
     return target
-
-
-def read(path: Path) -> Results:
-    results = read_json_object(path)
-    ours = results.get("edgewise")
-    if not isinstance(ours, dict) or "format" not in ours:
-        raise UsageError(f"{path} is not a results file of mnn-eval or et-eval. Name one that is.")
-    if ours["format"] != FORMAT:
-        raise UsageError(f"{path} has results format {ours['format']}. Upgrade Edgewise.")
-    return results
 
 
 def scores(results: Results, task: str) -> dict[str, float]:
