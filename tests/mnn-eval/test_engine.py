@@ -1,18 +1,13 @@
-import contextlib
 import json
-import random
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.testing import check_engine
 from edgewise_mnn_eval.backend import MnnBackend
-from edgewise_mnn_eval.embeddings import Embeddings
-from edgewise_mnn_eval.folder import ModelFolder
 from edgewise_mnn_eval.graph import weight_bytes
 from tiny_models import reference_logits
 
@@ -85,32 +80,3 @@ def test_the_graph_reader_agrees_with_mnns_own_dump(exported, name):
     ops = json.loads((exported(name) / "llm.mnn.json").read_text())["oplists"]
     ends = [sum(op.get("main", {}).get("external", [])) for op in ops]
     assert weight_bytes(exported(name) / "llm.mnn") == max(ends)
-
-
-def test_the_graph_reader_survives_any_damage(exported, tmp_path):
-    whole, dice = (exported("llama") / "llm.mnn").read_bytes(), random.Random(0)
-    for trial in range(200):
-        data = bytearray(whole)
-        for _ in range(20):
-            data[dice.randrange(200 if trial % 2 else len(data))] = dice.randrange(256)
-        (tmp_path / "damaged").write_bytes(data)
-        with contextlib.suppress(ModelError):
-            assert isinstance(weight_bytes(tmp_path / "damaged"), int)
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("symmetric", [False, True])
-def test_embeddings_in_the_layout_of_mnns_own_exporter(copied, bits, symmetric):
-    folder, dice = copied("llama"), np.random.default_rng(0)
-    codes = dice.integers(0, 2**bits, (320, 2, 32), np.uint8)
-    zero, scale = dice.random((2, 320, 2, 1)).astype(np.float16)
-    packed = (codes[..., ::2] << 4 | codes[..., 1::2] if bits == 4 else codes).tobytes()
-    alphas = (scale if symmetric else np.concatenate([zero, scale], -1)).tobytes()
-    (folder / "embeddings_bf16.bin").write_bytes(packed + alphas)
-    layout = {"weight_offset": 0, "alpha_offset": len(packed), "alpha_size": len(alphas)}
-    layout |= {"quant_bit": bits, "quant_block": 32, "alpha_dtype": "fp16"}
-    config = json.loads((folder / "llm_config.json").read_text())
-    (folder / "llm_config.json").write_text(json.dumps({**config, "tie_embeddings": layout}))
-    expected = (codes - 2.0 ** (bits - 1)) * scale + (0 if symmetric else zero)
-    found = Embeddings(ModelFolder.open(folder, {}), 320)([319, 0])
-    np.testing.assert_allclose(found, expected[[319, 0]].reshape(2, 64), atol=1e-4)

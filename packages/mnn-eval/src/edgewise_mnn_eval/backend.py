@@ -32,7 +32,8 @@ class MnnBackend:
 
     def memory(self) -> int:
         weights = self.folder.file("llm_weight").stat().st_size
-        bits = self.folder.record.get("bits") or (self.folder.tied or {}).get("quant_bit", 4)
+        tied = self.folder.tied
+        bits = self.folder.record.get("bits", tied.quant_bit if tied else 4)
         expanded = self.folder.settings["memory"] != "low" or bits == 16
         one_copy = weights * (32 / bits if expanded else 1.3)
         return int(one_copy * (2 if self._share else 1)) + 400 * 2**20

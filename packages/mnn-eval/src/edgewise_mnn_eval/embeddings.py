@@ -5,26 +5,32 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_mnn_eval.folder import ModelFolder
-from edgewise_mnn_eval.graph import check_size
+from edgewise_core.errors import ModelError
+from edgewise_mnn_eval.config import Layout, place
+from edgewise_mnn_eval.folder import ModelFolder, check_size
 
 
 class Embeddings:
     def __init__(self, folder: ModelFolder, vocab_size: int) -> None:
+        layout = folder.tied or Layout(weight_offset=0, quant_bit=16)
         self._width: int = folder.config["hidden_size"]
-        layout = folder.tied or {"weight_offset": 0, "quant_bit": 16}
-        self._bits: int = layout["quant_bit"]
+        self._bits = layout.quant_bit
         self._bfloat = folder.tied is None
-        start, row_bytes = layout["weight_offset"], self._width * self._bits // 8
-        end = start + vocab_size * row_bytes
-        scales = layout.get("alpha_offset", 0)
-        scales_end = scales + layout.get("alpha_size", 0)
-        check_size(folder.embeddings, max(end, scales_end))
+        self._block = layout.quant_block or self._width
+        self._scale_type = np.dtype(np.float16 if layout.alpha_dtype == "fp16" else np.float32)
+        least = vocab_size * (self._width // self._block) * self._scale_type.itemsize
+        if self._bits < 16 and not 0 < least <= layout.alpha_size:
+            raise ModelError(
+                f"{place('tie_embeddings', *folder.config_files)}: tie_embeddings does not fit "
+                f"{vocab_size:,} rows of {self._width}. Copy or export the model again."
+            )
+        row_bytes = self._width * self._bits // 8
+        rows = slice(layout.weight_offset, layout.weight_offset + vocab_size * row_bytes)
+        scales = slice(layout.alpha_offset, layout.alpha_offset + layout.alpha_size)
+        check_size(folder.embeddings, max(rows.stop, scales.stop))
         data = np.memmap(folder.embeddings, np.uint8, "r").view(np.ndarray)
-        self._rows = data[start:end].reshape(vocab_size, row_bytes)
-        self._scales = data[scales:scales_end]
-        self._scale_type = np.float16 if layout.get("alpha_dtype") == "fp16" else np.float32
-        self._block: int = layout.get("quant_block") or self._width
+        self._rows = data[rows].reshape(vocab_size, row_bytes)
+        self._scales = data[scales]
 
     def __call__(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """[len(tokens), width] vectors. Raises ValueError for a layout that is not known."""

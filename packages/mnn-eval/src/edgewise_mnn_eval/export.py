@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from edgewise_core.errors import EdgewiseError, UsageError, require
-from edgewise_core.files import read_json_object, staged
+from edgewise_core.files import new_folder, read_json_object, staged
 from edgewise_core.hub import model_files, model_folder, source_name
 from edgewise_core.worker import Process, WorkerDiedError
 from edgewise_mnn_eval.folder import RECORD, RECORD_FORMAT, ModelFolder
@@ -21,9 +21,7 @@ def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, bit
     require("llmexport", "torch", "transformers", package="mnn-eval", extra="export")
     if bits not in (4, 8, 16):
         raise UsageError(f"bits is {bits}; it must be 4, 8 or 16.")
-    target = Path(output).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{output} already exists. Remove it, or name another folder.")
+    target = new_folder(output)
     source = model_folder(model)
     config = read_json_object(source / "config.json")
     if not any(source.glob("*.safetensors")):

@@ -1,4 +1,4 @@
-"""Checking a weight file against its graph. MNN reads past a short file's end without a word."""
+"""Reading from a graph how long its weight file must be."""
 
 import struct
 from collections.abc import Iterator
@@ -11,20 +11,10 @@ from edgewise_core.errors import ModelError
 # Field numbers in MNN's schema (MNN.fbs, CaffeOp.fbs and Tensor.fbs).
 _NET_OPS, _NET_SUBGRAPHS, _SUBGRAPH_OPS, _OP_KIND, _OP_MAIN = 3, 10, 4, 1, 2
 _EXTERNAL = {7: 9, 9: 6, 88: 5}  # by kind of parameter: Blob, Convolution2D, LayerNorm
-MAX_OPS = 2_000_000
-
-
-def check_size(path: Path, needed: int) -> None:
-    size = path.stat().st_size
-    if size < needed:
-        raise ModelError(
-            f"{path} is cut short: it has {size:,} bytes and the model needs {needed:,}. "
-            "Copy or export it again."
-        )
+MAX_OPS, _MAX_PARTS = 2_000_000, 64
 
 
 def weight_bytes(graph: Path) -> int:
-    """How long the graph needs its weight file to be."""
     data = graph.read_bytes()
     try:
         net = Table(data, Table(data, 0).Indirect(0))
@@ -62,4 +52,6 @@ def _end(op: Table) -> int:
     main = Table(op.Bytes, op.Indirect(op.Pos + _field(op, _OP_MAIN)))
     if not (count := _length(main, number)):
         return 0
+    if count > _MAX_PARTS:
+        raise ValueError
     return sum(struct.unpack_from(f"<{count}q", op.Bytes, main.Vector(_field(main, number))))

@@ -13,10 +13,11 @@ from edgewise_core.backend import Model
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
 from edgewise_mnn_eval import tree
+from edgewise_mnn_eval.config import mnn_can_read
 from edgewise_mnn_eval.embeddings import Embeddings
 from edgewise_mnn_eval.engine import MnnEngine
-from edgewise_mnn_eval.folder import ModelFolder
-from edgewise_mnn_eval.graph import check_size, weight_bytes
+from edgewise_mnn_eval.folder import ModelFolder, check_size
+from edgewise_mnn_eval.graph import weight_bytes
 from edgewise_mnn_eval.settings import BACKENDS
 from edgewise_mnn_eval.tokenizer import MnnTokenizer, read_header
 
@@ -33,19 +34,14 @@ def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
     embeddings = Embeddings(folder, engine.facts.vocab_size)
     tokenizer = MnnTokenizer(engine.llm, folder, engine.facts.vocab_size)
     tokenizers.check_size(tokenizer, engine.facts.vocab_size, "Export the model again.")
-    notices = []
-    if not share:
-        pass
-    elif not rewind_is_exact(engine):
-        notices.append(
-            "This model keeps state that cannot be rolled back, so each request runs on its own."
-        )
-    elif reason := tree.obstacle(folder) or _try_tree(engine, folder, embeddings, threads):
-        engine.graph = None
-        engine.facts = dataclasses.replace(engine.facts, rewind=True)
-        notices.append(f"Sharing prefixes by KV rollback. Tree attention is off: {reason}.")
-    else:
-        engine.facts = dataclasses.replace(engine.facts, rewind=True, max_tree=MAX_TREE)
+    notices = [
+        f"MNN itself cannot read {path}, so this model would fail on a device. Save the file as "
+        "UTF-8 without a byte order mark."
+        for path in folder.config_files
+        if not mnn_can_read(path)
+    ]
+    if share and (shortfall := _allow_sharing(engine, folder, embeddings, threads)):
+        notices.append(shortfall)
     return Model(
         engine=engine,
         tokenizer=tokenizer,
@@ -55,6 +51,20 @@ def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
         settings=folder.settings,
         notices=notices,
     )
+
+
+def _allow_sharing(
+    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int
+) -> str | None:
+    """Add the shortcuts that prove exact to the engine's facts, and say why if one is left out."""
+    if not rewind_is_exact(engine):
+        return "This model keeps state that cannot be rolled back, so each request runs on its own."
+    engine.facts = dataclasses.replace(engine.facts, rewind=True)
+    if reason := tree.obstacle(folder) or _try_tree(engine, folder, embeddings, threads):
+        engine.graph = None
+        return f"Sharing prefixes by KV rollback. Tree attention is off: {reason}."
+    engine.facts = dataclasses.replace(engine.facts, max_tree=MAX_TREE)
+    return None
 
 
 def _try_tree(

@@ -1,7 +1,7 @@
 """MNN's run options. MNN checks none of them: a typo silently means another value."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from edgewise_core.errors import UsageError
@@ -33,8 +33,13 @@ FIXED: dict[str, Any] = {
 }
 
 
-def resolve(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that can change a score: the arithmetic, and all that the user set."""
+def resolve(
+    config: Mapping[str, Any], overrides: Mapping[str, Any], origin: Callable[[str], str]
+) -> dict[str, Any]:
+    """The settings that can change a score: the arithmetic, and all that the user set.
+
+    `origin` says where the config gives a key.
+    """
     known = {*_DEFAULTS, *_OTHER_KEYS, *config}
     for key in overrides:
         if key == "thread_num":
@@ -55,8 +60,8 @@ def resolve(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
         choices = list(BACKENDS if key == "backend_type" else allowed)
         if type(value) is not type(default) or value not in choices:
             raise UsageError(
-                f"{'--set' if key in overrides else 'The config'} gives {key} as {value!r}, which "
-                f"MNN would not understand. Use one of: {', '.join(map(str, choices))}."
+                f"{'--set' if key in overrides else origin(key)}: MNN would not understand "
+                f"{value!r} for {key}. Use one of: {', '.join(map(str, choices))}."
             )
     if config.get("reuse_kv") and settings["attention_mode"] == 10:
         settings["attention_mode"] = 9  # as MNN does

@@ -20,7 +20,8 @@ def read_header(folder: ModelFolder) -> tuple[list[int], list[int], list[int]]:
         with path.open("rb") as file:
             kind, counts, ids = ([*map(int, file.readline(2**20).split())] for _ in range(3))
         special, stop, prefix = counts
-        if kind[0] == 430 and len(ids) == special + stop + prefix and min(counts + ids) >= 0:
+        sane = all(0 <= number < 2**31 for number in counts + ids)
+        if kind[0] == 430 and len(ids) == special + stop + prefix and sane:
             return ids[:special], ids[special : special + stop], ids[special + stop :]
     except (ValueError, IndexError):
         pass
