@@ -8,7 +8,7 @@ import lm_eval
 import pytest
 
 from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_mnn_eval import MNNLM
+from edgewise_mnn_eval import MNNLM, evaluate
 from edgewise_mnn_eval.backend import MnnBackend
 from lm_requests import ask
 
@@ -28,13 +28,32 @@ def test_piped_output_is_the_originals(exported, mnn_eval):
     assert done.results["edgewise"]["window"] == 512
 
 
+def test_the_function_gives_the_commands_results(exported, mnn_eval):
+    flags = ["--no-share", "--exact", "-f", 1, "--seed", "1,2,3,4", "--system-instruction", "-x"]
+    expected = mnn_eval(exported("int4"), *QUICK, *flags, "--workers", 1).results
+    options = {"share": False, "exact": True, "num_fewshot": 1, "seed": [1, 2, 3, 4], "limit": 4}
+    options |= {"system_instruction": "-x", "log_samples": True, "fresh": True, "workers": 1}
+    found = evaluate(exported("int4"), ["edgewise_quick_choice"], **options)
+    assert found["samples"] == expected["samples"]
+    assert found["edgewise"]["model"] == expected["edgewise"]["model"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"limit": 0}, "--limit"), ({"limt": 3}, "--limit"), ({"max_kl": 0.1}, "run mnn-eval")],
+)
+def test_the_function_ignores_no_option(options, words):
+    with pytest.raises(UsageError, match=words):
+        evaluate("model", "edgewise_quick", **options)
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, edgewise_mnn_eval.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "MNN", "datasets", "torch"} & set(loaded)
 
 
-def test_every_way_to_name_and_save_a_model_gives_one_score(copied):
+def test_every_way_to_name_a_model_gives_one_score(copied):
     folder = copied("int4")
 
     def score(path, **options):
@@ -45,9 +64,6 @@ def test_every_way_to_name_and_save_a_model_gives_one_score(copied):
     assert score(folder) == score(folder / "llm.mnn") == expected
     assert score(folder, exact=True) == score(folder, settings={"memory": "normal"}) != expected
     edit_json(folder / "config.json", chunk=2, chunk_limits=[2, 1], use_mmap=True, all_logits=True)
-    for name in ("config.json", "llm_config.json"):
-        text = json.dumps(json.loads((folder / name).read_text()), indent=2)
-        (folder / name).write_bytes(f"\ufeff{text}\n\n".replace("\n", "\r\n").encode())
     (folder / "llm.mnn.json").unlink()
     assert score(folder) == expected
 

@@ -8,9 +8,8 @@ from lm_eval.models.huggingface import HFLM
 
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.evaluation.options import Options
-from edgewise_core.evaluation.run import evaluate
 from edgewise_core.evaluation.tasks import Tasks
-from edgewise_mnn_eval import MNNLM
+from edgewise_mnn_eval import MNNLM, evaluate
 from edgewise_mnn_eval.backend import MnnBackend
 from lm_requests import ask
 
@@ -95,10 +94,9 @@ def test_generation_matches_the_hf_backend(ours, hf):
 
 def test_sharing_and_workers_do_not_move_scores(exported):
     def run(*, exact, share=True, workers=2):
-        backend = MnnBackend(exported("smol-4"), exact=exact, share=share)
         options = {"share": share, "workers": workers, "threads": 1, "fresh": True}
-        tasks = {"tasks": ["edgewise_quick_choice"], "log_samples": True}
-        return choices(evaluate(backend, Options(**tasks, **options)))[:, 0]
+        options |= {"exact": exact, "log_samples": True}
+        return choices(evaluate(exported("smol-4"), "edgewise_quick_choice", **options))[:, 0]
 
     exact, fast = run(exact=True), run(exact=False)
     np.testing.assert_allclose(run(exact=True, share=False), exact, rtol=0, atol=0.001)
@@ -110,8 +108,8 @@ def test_sharing_and_workers_do_not_move_scores(exported):
 
 
 def test_fewer_bits_do_more_damage(exported):
-    options = Options(tasks=["edgewise_quick"], limit=0.2, reference="", workers=1)
-    runs = [evaluate(MnnBackend(exported(f"smol-{bits}")), options) for bits in (16, 8, 4)]
+    options = {"limit": 0.2, "reference": True, "workers": 1}
+    runs = [evaluate(exported(f"smol-{bits}"), "edgewise_quick", **options) for bits in (16, 8, 4)]
     assert [run["edgewise"]["checks"] for run in runs] == [[], [], []]
     for task in ("edgewise_quick_choice", "edgewise_quick_text"):
         half, byte, nibble = (run["edgewise"]["reference"][task] for run in runs)
