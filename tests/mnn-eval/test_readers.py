@@ -4,9 +4,6 @@ import contextlib
 import dataclasses
 import json
 import shutil
-import signal
-import struct
-import tracemalloc
 from pathlib import Path
 
 import flatbuffers
@@ -21,40 +18,14 @@ from edgewise_mnn_eval.embeddings import Embeddings
 from edgewise_mnn_eval.folder import ModelFolder
 from edgewise_mnn_eval.graph import weight_bytes
 from edgewise_mnn_eval.tokenizer import read_header
+from fuzzing import ODD_VALUES, capped, damaged_bytes
 
 FIXTURE = Path(__file__).parent / "fixtures/tiny-int4"
-EDGES = [0, 1, 2**15, 2**31 - 1, 2**31, 2**32 - 4, 2**32 - 1]
-WORDS = st.sampled_from(EDGES).map(struct.Struct("<I").pack)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return ModelFolder.open(shutil.copytree(FIXTURE, tmp_path_factory.mktemp("fuzz") / "m"), {})
-
-
-@contextlib.contextmanager
-def capped():
-    """At most 2 s of processor time and 16 MB, and no error but ours."""
-    before = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail("over the cap on time"))
-    signal.setitimer(signal.ITIMER_VIRTUAL, 2)
-    tracemalloc.start()
-    try:
-        with contextlib.suppress(ModelError):
-            yield
-        assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
-    finally:
-        tracemalloc.stop()
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, before)
-
-
-@st.composite
-def damaged(draw, whole, pieces):
-    data = bytearray(whole)
-    places = st.integers(0, min(200, len(data))) | st.integers(0, len(data))
-    for at, piece in draw(st.lists(st.tuples(places, st.binary(max_size=8) | pieces), max_size=12)):
-        data[at : at + len(piece)] = piece
-    return bytes(data[: draw(st.none() | places)])
 
 
 def graph_of(externals, repeats=1):
@@ -87,10 +58,12 @@ def test_a_graph_needs_the_end_of_its_last_weights(folder, externals):
 
 
 @settings(max_examples=80)
-@given(damaged((FIXTURE / "llm.mnn").read_bytes(), WORDS) | damaged(graph_of([[1, 2]] * 3), WORDS))
+@given(st.data())
 def test_a_damaged_graph(folder, data):
-    folder.file("llm_model").write_bytes(data)
-    with capped():
+    sound = data.draw(st.sampled_from(["exported", "small"]))
+    whole = (FIXTURE / "llm.mnn").read_bytes() if sound == "exported" else graph_of([[1, 2]] * 3)
+    folder.file("llm_model").write_bytes(damaged_bytes(data.draw, whole))
+    with capped(), contextlib.suppress(ModelError):
         assert isinstance(weight_bytes(folder.file("llm_model")), int)
 
 
@@ -109,13 +82,11 @@ def test_a_tokenizer_header_gives_its_ids(folder, groups, rest):
     assert read_header(folder) == groups
 
 
-NUMBERS = st.sampled_from([b"-1 ", b"\n", b" ", b"9" * 20, b"9" * 5000, b"7 " * 2**18])
-
-
-@given(damaged(b"430 3\n3 1 0\n0 1 2 2 \n" + bytes(40), NUMBERS))
-def test_a_damaged_tokenizer_header(folder, data):
-    folder.file("tokenizer_file").write_bytes(data)
-    with capped():
+@given(st.data(), st.sampled_from([b"2", b"-2", b"9" * 20, b"9" * 5000, b"7 " * 2**20]))
+def test_a_damaged_tokenizer_header(folder, data, last):
+    whole = b"430 3\n3 1 0\n0 1 2 %s \n" % last + bytes(40)
+    folder.file("tokenizer_file").write_bytes(damaged_bytes(data.draw, whole))
+    with capped(), contextlib.suppress(ModelError):
         assert all(0 <= token < 2**31 for group in read_header(folder) for token in group)
 
 
@@ -149,17 +120,14 @@ def test_quantised_embeddings_in_each_layout(folder, bits, block, kind, symmetri
     np.testing.assert_allclose(found, expected[[19, 0]].reshape(2, 64), atol=1e-4)
 
 
-ODD = st.sampled_from([*EDGES, -1, -2560, 2**70, 3, 16, 48, 4.5, "4", None, [], True])
-
-
 @settings(max_examples=200)
-@given(st.dictionaries(st.integers(0, 5), ODD, max_size=2))
+@given(st.dictionaries(st.integers(0, 5), ODD_VALUES, max_size=2))
 def test_a_damaged_embedding_layout(folder, changes):
     sound = json.loads((FIXTURE / "llm_config.json").read_text())
     numbers = [*sound["tie_embeddings"], sound["hidden_size"]]
     *layout, width = (changes.get(index, number) for index, number in enumerate(numbers))
     folder.file("embedding_file").write_bytes(bytes(100))
-    with capped():
+    with capped(), contextlib.suppress(ModelError):
         embeddings = Embeddings(with_layout(folder, layout, hidden_size=width), 320)
         # An unknown layout only turns tree attention off.
         with contextlib.suppress(ValueError), np.errstate(all="ignore"):
