@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -115,7 +116,9 @@ def test_where_data_files_are_found(task, folder, tmp_path, monkeypatch):
         files("absent.csv")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data.csv").write_text("q,a\nHere?,yes\n")
-    assert files("data.csv") == [("Here?", " yes")]
+    notices = []
+    assert files("data.csv", notify=notices.append) == [("Here?", " yes")]
+    assert "could mean either" in notices[0]
 
 
 def test_a_task_inside_a_group_finds_its_data_and_is_checked(task, folder):
@@ -215,6 +218,7 @@ def test_an_empty_field_may_be_tested(task, kind, template):
         ("csv", "q,a\nA,x\nB,Y\n", CHOICE, "line 3: The answer 'Y' is none of"),
         ("csv", "q,a\nA,0\n", CHOICE | {"doc_to_choice": "q"}, "line 2: .* must be a list"),
         ("csv", "q,a\nA,0\n", CHOICE | {"doc_to_choice": [True, False]}, "in quotes"),
+        ("csv", "q,a\nA,0\n", CHOICE | {"doc_to_choice": None}, "gives no doc_to_choice"),
         ("csv", DATA["csv"], {"test_split": "dev"}, "one of the data's splits, test"),
         ("csv", DATA["csv"], {"doc_to_text": "{{q"}, "doc_to_text is not a valid template"),
         ("json", DATA["json"] + '\n{"q": "A", "a": "b"\n', {}, "line 4: This is not valid JSON"),
@@ -259,3 +263,16 @@ def test_any_cells_that_a_spreadsheet_writes_come_back(tmp_path_factory, rows, s
     file.write_bytes(text.getvalue().encode())
     columns, _ = read_rows("csv", [file], None)
     assert [tuple(map(str, row)) for row in zip(*columns.values(), strict=True)] == rows
+
+
+def test_the_manuals_example(folder):
+    page = (Path(__file__).parents[2] / "docs/evaluation.md").read_text(encoding="utf-8")
+    page = page.partition("## Your own tasks")[2]
+    for name in "capitals.yaml", "capitals.csv":
+        block = page.split(f"```{name.partition('.')[2]}\n")[1].partition("```")[0]
+        (folder / name).write_text(block, encoding="utf-8")
+    assert [answer for _, answer in arguments(folder / "capitals.yaml")] == [
+        " Quito",
+        " Lima",
+        " Bogotá",
+    ]

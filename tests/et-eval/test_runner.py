@@ -1,9 +1,12 @@
 """ExecuTorch's C++ tokenizers and runner."""
 
+import contextlib
 import io
 
 import pytest
 import sentencepiece
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pytorch_tokenizers import Llama2cTokenizer
 
 from edgewise_core.cursor import Cursor
@@ -12,6 +15,7 @@ from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.sampling import Sampling
 from edgewise_et_eval.backends import open_file
 from edgewise_et_eval.device_tokenizer import read_tokenizer
+from fuzzing import capped, damaged_bytes
 from tiny_models import VOCAB_SIZE
 
 PROMPTS = ["The water", "One two three", "What is the capital of France?", "the sun", "is", "air"]
@@ -74,3 +78,15 @@ def test_runner_generates_what_the_module_does(models, llama2c, form):
     assert by_runner >= 2
     with pytest.raises(UsageError, match="temperature alone"):
         model.generate(prompt, state(model), Sampling(temperature=1, top_k=3))
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_a_damaged_llama2c_file_works_or_is_refused(llama2c, data):
+    damaged = llama2c.with_name("damaged.bin")
+    damaged.write_bytes(damaged_bytes(data.draw, llama2c.read_bytes()))
+    with capped(), contextlib.suppress(ModelError):
+        tokenizer = read_tokenizer(damaged)
+        ids = tokenizer.encode("the 中 water")
+        assert max(ids) < tokenizer.vocab_size
+        tokenizer.decode([*ids, *range(tokenizer.vocab_size)], special=True)

@@ -1,6 +1,9 @@
 """The errors that a command prints as one message. Each names its cause and its cure."""
 
 import importlib.util
+import re
+import shlex
+import sys
 
 
 class EdgewiseError(Exception):
@@ -30,6 +33,21 @@ def require(*modules: str, package: str, extra: str) -> None:
     missing = [name for name in modules if importlib.util.find_spec(name) is None]
     if missing:
         raise EdgewiseError(
-            f"This needs {', '.join(missing)}. In the Edgewise checkout, run: "
-            f'pip install "./packages/{package}[{extra}]"'
+            f"This needs {', '.join(missing)}, from edgewise-{package}[{extra}]. "
+            f"Run: {_install_command(package, extra)}"
         )
+
+
+def _install_command(package: str, extra: str) -> str:
+    """It names the extra's own requirements, since the user may have a wheel and no checkout."""
+    from importlib import metadata
+
+    for installed in metadata.distributions(name=f"edgewise-{package}"):
+        pattern = re.compile(rf"""(.+?) *; *extra == ["']{extra}["']""")
+        if needs := [m[1] for line in installed.requires or () if (m := pattern.fullmatch(line))]:
+            by_uv = (installed.read_text("INSTALLER") or "").strip() == "uv"  # which brings no pip
+            uv = ["uv", "pip", "install", "--python", sys.executable]
+            return shlex.join(
+                [*(uv if by_uv else [sys.executable, "-m", "pip", "install"]), *needs]
+            )
+    return f'pip install "./packages/{package}[{extra}]"'

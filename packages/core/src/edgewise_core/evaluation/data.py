@@ -16,14 +16,14 @@ import pyarrow
 from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.evaluation.catalogue import is_users
 from edgewise_core.evaluation.rows import read_rows, typed
-from edgewise_core.evaluation.user_task import UserTask
+from edgewise_core.evaluation.user_task import Origin, UserTask
 
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4", ".tar")
 
 
 @contextlib.contextmanager
-def data_from(data_dir: Path | None, notify: Callable[[str], None] = print) -> Iterator[None]:
+def data_from(data_dir: Path | None, notify: Callable[[str], None]) -> Iterator[None]:
     """While tasks load: find their data, read local files afresh, and check users' own tasks."""
     loader = _Loader(data_dir, notify)
     build, stock_task = factory.TaskFactory.build, factory.ConfigurableTask
@@ -37,9 +37,9 @@ def data_from(data_dir: Path | None, notify: Callable[[str], None] = print) -> I
             loader.task_files = outer
 
     def make_task(config: dict[str, Any]) -> Any:
-        loader.places = {}
+        loader.origin = Origin()
         if loader.task_files and is_users(loader.task_files[0]):
-            return UserTask(config, loader.task_files[0], loader.places)
+            return UserTask(config, loader.task_files[0], loader.origin)
         return stock_task(config=config)
 
     datasets.disable_progress_bars()
@@ -58,8 +58,7 @@ class _Loader:
         self.load_dataset = datasets.load_dataset
         self.task_files: list[Path] = []
         """The file of the task that is loading, and then those of the groups around it."""
-        self.places: dict[str, list[str]] = {}
-        """The file and line of each row, by split, where they are known."""
+        self.origin = Origin()
         self._data_dir = data_dir
         self._notify = notify
 
@@ -70,6 +69,7 @@ class _Loader:
         folders = [self._data_dir] if self._data_dir else []
         for folder in *folders, *self._folders():
             if (folder / path).exists():
+                self.origin.folders.append(folder / path)
                 return self._load_folder(what, folder / path, name, options)
         if self._data_dir is not None:
             raise EdgewiseError(
@@ -90,7 +90,7 @@ class _Loader:
             matches = glob.iglob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
             paths = [path] if path.is_file() else sorted(folder / match for match in matches)
             if (
-                files := [file.resolve() for file in paths if file.is_file()]
+                files := [file.parent.resolve() / file.name for file in paths if file.is_file()]
             ) and files not in found:
                 found.append(files)
         if not found:
@@ -115,6 +115,8 @@ class _Loader:
                 split: [file for pattern in some for file in self._find(pattern)]
                 for split, some in patterns.items()
             }
+            folders = {file.parent: None for some in files.values() for file in some}
+            self.origin.folders += folders
             if (loaded := self._read(kind, files, options)) is not None:
                 return loaded
             options["data_files"] = {
@@ -147,12 +149,12 @@ class _Loader:
             return None
         tables = {}
         for split, some in files.items():
-            tables[split], self.places[split] = read_rows(kind, some, separator)
+            tables[split], self.origin.places[split] = read_rows(kind, some, separator)
         # A column that is empty throughout one split may be absent from its JSON.
         names = dict.fromkeys(name for columns in tables.values() for name in columns)
         loaded = datasets.DatasetDict()
         for split, columns in tables.items():
-            nothing = [None] * len(self.places[split])
+            nothing = [None] * len(self.origin.places[split])
             try:
                 table = pyarrow.table({name: columns.get(name, nothing) for name in names})
             except (pyarrow.ArrowException, OverflowError):  # values of several shapes in a column

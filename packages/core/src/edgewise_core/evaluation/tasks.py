@@ -28,6 +28,7 @@ from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.evaluation.catalogue import Catalogue
 from edgewise_core.evaluation.data import data_from
 from edgewise_core.evaluation.options import Options
+from edgewise_core.evaluation.user_task import UserTask
 from edgewise_core.evaluation.visuals import settle_pictures
 
 # Only perplexity, F1, BLEU and the like are bootstrapped; lm-eval's 100,000 draws take minutes.
@@ -43,9 +44,15 @@ class Tasks:
         np.random.seed(options.seed[1])
         manager = TaskManager(include_defaults=False)
         manager._index = catalogue = Catalogue(options.include_path, notify)
+        notices: list[str] = []  # kept until lm-eval is done, as stderr is shut meanwhile
         names = [name for asked in options.tasks for name in _resolve(asked, catalogue)]
-        with _inside_lm_eval(f"load {', '.join(options.tasks)}"), data_from(options.data_dir):
+        with (
+            _inside_lm_eval(f"load {', '.join(options.tasks)}"),
+            data_from(options.data_dir, notices.append),
+        ):
             self._loaded = manager.load(list(dict.fromkeys(names)))
+        for notice in notices:
+            notify(notice)
         for name, task in self._loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False):
                 raise UsageError(
@@ -80,7 +87,8 @@ class Tasks:
                 )
             task.build_all_requests = lambda **_: None
             if getattr(task, "MULTIMODAL", False):
-                settle_pictures(name, task.instances, _data_folders(task))
+                folders = task.origin.folders if isinstance(task, UserTask) else []
+                settle_pictures(name, task.instances, folders)
                 # Or lm-eval would hash every picture again, by compressing it.
                 task.MULTIMODAL = False
             self._instances[name] = [one for one in task.instances for _ in range(one.repeats)]
@@ -108,17 +116,6 @@ class Tasks:
                 bootstrap_iters=BOOTSTRAP_DRAWS,
             )
         return results
-
-
-def _data_folders(task: Any) -> list[Path]:
-    def paths(files: Any) -> list[str]:
-        if isinstance(files, str):
-            return [files]
-        parts = files.values() if isinstance(files, Mapping) else files or ()
-        return [path for part in parts for path in paths(part)]
-
-    files = (task.get_config("dataset_kwargs") or {}).get("data_files")
-    return [Path(path).parent for path in paths(files)]
 
 
 def _resolve(asked: str, catalogue: Catalogue) -> list[str]:

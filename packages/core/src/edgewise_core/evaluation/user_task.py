@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,12 +50,19 @@ def _marked(value: Any, name: str) -> Any:
     return _Empty(name, exc=_EmptyFieldError) if value is None else value  # type: ignore[arg-type]
 
 
-class UserTask(ConfigurableTask):  # type: ignore[misc]
-    """`places` gets each row's file and line, by split, while the data loads."""
+@dataclass
+class Origin:
+    """Where a task's data came from, filled in while it loads."""
 
-    def __init__(self, config: dict[str, Any], file: Path, places: Mapping[str, list[str]]) -> None:
+    folders: list[Path] = field(default_factory=list)
+    places: dict[str, list[str]] = field(default_factory=dict)
+    """The file and line of each row, by split, where they are known."""
+
+
+class UserTask(ConfigurableTask):  # type: ignore[misc]
+    def __init__(self, config: dict[str, Any], file: Path, origin: Origin) -> None:
         self._file = file
-        self._places = places
+        self.origin = origin
         # These tests compare by identity, so they must be told that _Empty stands for None.
         lm_eval.utils.env.tests["none"] = lambda x: x is None or isinstance(x, _Empty)
         lm_eval.utils.env.tests["defined"] = lambda x: (
@@ -132,6 +140,8 @@ class UserTask(ConfigurableTask):  # type: ignore[misc]
 
     def _field(self, key: str, get: Callable[..., Any], doc: Doc, source: Any) -> Any:
         source = getattr(self.config, key, None) if source is None else source
+        if source is None and self.prompt is None and self.config.process_results is None:
+            raise UsageError(f"{self._file} gives no {key}. Add it.")
         template = isinstance(source, str) and source not in self.features
         if template and re.fullmatch(r"[^\W\d]\w*", source):
             # lm-eval would take the misspelt name of a column for the text itself.
@@ -140,15 +150,13 @@ class UserTask(ConfigurableTask):  # type: ignore[misc]
                 raise self._no_column(key, f"there is no column {source!r}", doc)
         try:
             value = get({k: _marked(v, k) for k, v in doc.items()} if template else doc, source)
-            if value is None and (source is not None or self.config.process_results is None):
+            if value is None and (isinstance(source, str) or self.config.process_results is None):
                 raise _EmptyFieldError(source if isinstance(source, str) else key)
             if isinstance(value, list) and None in value:
                 raise _EmptyFieldError(
                     f"{source if isinstance(source, str) else key}[{value.index(None)}]"
                 )
         except _EmptyFieldError as empty:
-            if source is None:
-                raise UsageError(f"{self._file} has no {key}. Add it.") from None
             raise UsageError(
                 f"{self._place(doc)}: '{empty}' is empty, and {key} in {self._file} uses it. "
                 "Fill it in, delete the row, or test it with {% if ... %} in the template."
@@ -172,11 +180,12 @@ class UserTask(ConfigurableTask):  # type: ignore[misc]
 
     def _place(self, doc: Doc) -> str:
         """The first row with the document's values, which process_docs may have changed."""
-        for split in sorted(self._places, key=lambda name: name != self.config.test_split):
+        places = self.origin.places
+        for split in sorted(places, key=lambda name: name != self.config.test_split):
             rows = self.dataset.get(split) if isinstance(self.dataset, dict) else None
-            if isinstance(rows, datasets.Dataset) and len(rows) == len(self._places[split]):
+            if isinstance(rows, datasets.Dataset) and len(rows) == len(places[split]):
                 shared = [name for name in rows.column_names if name in doc]
-                for place, row in zip(self._places[split], rows.data.to_pylist(), strict=True):
+                for place, row in zip(places[split], rows.data.to_pylist(), strict=True):
                     if shared and all(row[name] == doc[name] for name in shared):
                         return place
         texts = {name: value for name, value in doc.items() if isinstance(value, str | int)}
