@@ -119,8 +119,18 @@ def build(session):
 @nox.parametrize("package", BENCHED := [p for p in PROJECTS if group(p, "bench")], ids=BENCHED)
 def bench(session, package):
     """Time one package against its rivals. Nothing else should be running."""
-    install(session, with_extras(package), "psutil", *group(package, "bench"))
+    run_benchmark(session, package, with_extras(package), *group(package, "bench"))
+
+
+@nox.session
+def timings(session):
+    """Time every feature through every interface. Nothing else should be running."""
+    run_benchmark(session, "features", *map(with_extras, PROJECTS))
+
+
+def run_benchmark(session, name, *requirements):
+    install(session, "psutil", *requirements)
     session.run(
         "python", "-m", "compileall", "-qq", session.virtualenv.location, success_codes=[0, 1]
     )
-    session.run("python", f"benchmarks/bench_{package.replace('-', '_')}.py", *session.posargs)
+    session.run("python", f"benchmarks/bench_{name.replace('-', '_')}.py", *session.posargs)

@@ -12,11 +12,10 @@ import et_images
 from edgewise_core.files import cache_folder
 from edgewise_core.machine import cores
 from edgewise_core.worker import thread_limits
-from measure import compare, run_command
+from measure import BIN, compare, run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 1024
-BIN = Path(sys.executable).parent
 ROWS = {
     "arc": "--tasks arc_challenge --limit 200",
     "arc5": "--tasks arc_challenge --limit 50 --num_fewshot 5",

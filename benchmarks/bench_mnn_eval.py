@@ -16,10 +16,9 @@ import numpy as np
 from edgewise_core import machine
 from edgewise_core.hub import model_folder
 from edgewise_mnn_eval.export import export
-from measure import compare, run_command
+from measure import BIN, compare, run_command
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BIN = Path(sys.executable).parent
 # Task, limit and shots.
 ROWS = {
     "arc": ("arc_challenge", 200, 0),

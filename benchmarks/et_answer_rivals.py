@@ -1,5 +1,6 @@
-"""One answer about a picture. Usage: et_answer_rivals.py runner|transformers MODEL PICTURE N THREADS
+"""One answer about a picture.
 
+Usage: et_answer_rivals.py runner|transformers MODEL PICTURE N THREADS
 It prints et-generate's keys. Neither rival is charged for preparing the picture.
 """
 

@@ -9,13 +9,12 @@ from pathlib import Path
 from edgewise_core.machine import cores
 from edgewise_core.worker import thread_limits
 from et_answer_rivals import PROMPT
-from measure import compare, run_command
+from measure import BIN, compare, run_command
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from drawings import write_tasks
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-BIN = Path(sys.executable).parent
 QUESTIONS, NEW_TOKENS = 40, 64
 
 

@@ -3,11 +3,15 @@
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
+
+BIN = Path(sys.executable).parent
 
 
 @dataclass
