@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -29,6 +30,14 @@ def test_a_run_writes_the_results_and_keeps_the_earlier_file(tmp_path):
     assert 0 < ours["tokens"]["run"] < ours["tokens"]["requested"]
     assert ours["per_document"]["edgewise_quick_choice"]["acc,none"] == [s["acc"] for s in samples]
     assert isinstance(samples[0]["resps"][0][0][0], float)
+
+
+def test_a_models_text_reaches_a_pipe_whole_and_cannot_steer_a_terminal():
+    run = [sys.executable, "-c", r"from edgewise_core.command import write; write('é\x1b[2J\a')"]
+    assert subprocess.run(run, capture_output=True).stdout == "é\x1b[2J\a".encode()
+    reader, writer = pty.openpty()
+    subprocess.run(run, stdout=writer, check=True)
+    assert os.read(reader, 99) == "é[2J".encode()
 
 
 def test_a_terminal_gets_a_table_and_a_progress_bar(tmp_path):

@@ -24,16 +24,8 @@ def estimate(reference, other):
 def test_log_probabilities_and_kl_agree_with_scipy(seed, scale):
     a, b = rows(seed, scale=scale), rows(seed + 1, scale=scale)
     p, q = (scipy.special.log_softmax(x.astype(float), axis=1) for x in (a, b))
-    chosen = logits.token_logprobs(a, [0, 5, 9, 299])
-    np.testing.assert_allclose(chosen, p[range(4), [0, 5, 9, 299]], atol=1e-5)
+    np.testing.assert_allclose(logits.log_softmax(a), p, atol=1e-5)
     np.testing.assert_allclose(logits.kl_divergence(a, b), (np.exp(p) * (p - q)).sum(1), 1e-5, 1e-5)
-
-
-def test_top1_agreement():
-    a = rows(0)
-    b = a.copy()
-    b[0] *= -1
-    assert logits.top1_agreement(a, b) == 0.75
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e13])
@@ -41,7 +33,7 @@ def test_a_broken_row_is_an_error(value):
     block = rows(0)
     block[2, 7] = value
     with pytest.raises(ModelError, match="NaN, infinite"):
-        logits.token_logprobs(block, [0] * 4)
+        logits.log_softmax(block)
 
 
 def test_a_constant_row_is_an_error():

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 import random
@@ -5,12 +6,16 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_et_eval.backends import open_file
+from edgewise_et_eval.runtime import check_header
 from edgewise_et_eval.vocabulary import fit
 from et_models import write_pte
+from fuzzing import capped, damaged_bytes
 from tiny_models import VOCAB_SIZE
 
 
@@ -27,6 +32,18 @@ def failure(models, path):
 def test_truncated_file(models, tmp_path, keep, words):
     (tmp_path / "m.pte").write_bytes(models.pte("last").read_bytes()[:keep])
     assert words in failure(models, tmp_path / "m.pte")
+
+
+@given(data=st.data())
+def test_any_header_passes_or_is_refused_in_words(models, data):
+    whole, path = models.ours.read_bytes(), models.root / "header.pte"
+    kind, magic = data.draw(st.sampled_from([(".pte", b"ET12eh00"), (".ptd", b"FT01FH01")]))
+    path.write_bytes(damaged_bytes(data.draw, whole[:4] + magic + whole[12:], within=48))
+    with capped(), contextlib.suppress(ModelError):
+        check_header(path, kind)
+    path.write_bytes(whole[: data.draw(st.integers(12, len(whole) - 1))])
+    with pytest.raises(ModelError, match="cut short"):
+        check_header(path, ".pte")
 
 
 @pytest.mark.parametrize("seed", range(3))

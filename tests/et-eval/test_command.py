@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from lm_eval.tasks import TaskManager
 
+import edgewise_et_eval
 from edgewise_et_eval import ExecuTorchLM
 from et_models import CONTEXT
 
@@ -88,6 +89,18 @@ def test_python_api_by_class_and_by_name(models):
         "executorch", f"path={models.pte('no_cache')},workers=1,max_length={CONTEXT}"
     )
     assert_like_hf(by_name, models.source)
+
+
+@pytest.mark.usefixtures("et_eval")
+def test_the_function_on_a_file_and_before_export(models):
+    options = {"include_path": ["."], "log_samples": True, "workers": 1, "image_splitting": False}
+    exported = edgewise_et_eval.evaluate(models.ours, TASKS, runner=True, **options)
+    assert_like_hf(exported, models.deep_source)
+    assert "through the module API" in exported["edgewise"]["model"]["notices"][-1]
+    eager = edgewise_et_eval.evaluate(
+        None, "choose", model=models.source, use_kv_cache=True, **options
+    )
+    assert eager["edgewise"]["model"]["settings"]["flags"] == ["--use_kv_cache"]
 
 
 def test_help_imports_no_runtime():

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,14 +85,10 @@ def test_missing_weights_are_not_made_up(models, tmp_path):
 
 
 def test_record_of_format_1_names_its_own_file_only(tmp_path):
-    (tmp_path / "m.pte").write_bytes(b"")
-    (tmp_path / "m.export.json").write_text(
-        '{"format": 1, "source": "org/name", "quantize": "8da4w", "group_size": 32, '
-        '"hash": "5df6e0e2761359d30a8275058e299fcc0381534545f55cf43e41983f5d4c9456"}'
-    )
-    assert recorded_source(tmp_path / "m.pte") == "org/name"
-    (tmp_path / "m.pte").write_bytes(b"another")
-    assert recorded_source(tmp_path / "m.pte") is None
+    shutil.copytree(Path(__file__).with_name("fixtures") / "format-1", tmp_path, dirs_exist_ok=True)
+    assert recorded_source(tmp_path / "model.pte") == "org/name"
+    (tmp_path / "model.pte").write_bytes(b"another")
+    assert recorded_source(tmp_path / "model.pte") is None
 
 
 @pytest.mark.data

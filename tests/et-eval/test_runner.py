@@ -76,6 +76,7 @@ def test_runner_generates_what_the_module_does(models, llama2c, form):
             assert cut == got[: got.index(stop)]
     # A random model often picks half a character, which only the module API can return.
     assert by_runner >= 2
+    assert "through the module API" in model.notices[-1]
     with pytest.raises(UsageError, match="temperature alone"):
         model.generate(prompt, state(model), Sampling(temperature=1, top_k=3))
 

@@ -30,8 +30,10 @@ def test_piped_output_is_the_originals(exported, mnn_eval):
 
 def test_the_function_gives_the_commands_results(exported, mnn_eval):
     flags = ["--no-share", "--exact", "-f", 1, "--seed", "1,2,3,4", "--system-instruction", "-x"]
+    flags += ["--set", "precision=high"]
     expected = mnn_eval(exported("int4"), *QUICK, *flags, "--workers", 1).results
     options = {"share": False, "exact": True, "num_fewshot": 1, "seed": [1, 2, 3, 4], "limit": 4}
+    options |= {"settings": {"precision": "high"}}
     options |= {"system_instruction": "-x", "log_samples": True, "fresh": True, "workers": 1}
     found = evaluate(exported("int4"), ["edgewise_quick_choice"], **options)
     assert found["samples"] == expected["samples"]

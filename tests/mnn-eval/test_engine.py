@@ -43,7 +43,7 @@ from edgewise_core import cursor, logits, machine
 from edgewise_mnn_eval import engine, folder
 model = cursor.Cursor(engine.MnnEngine(folder.ModelFolder.open(sys.argv[1], {}), 1))
 before = machine.peak_memory()
-rows = sum(len(logits.token_logprobs(b, [0] * len(b))) for b in model.feed([5] * 8192, 0, 8192))
+rows = sum(len(list(map(logits.log_normaliser, b))) for b in model.feed([5] * 8192, 0, 8192))
 print(rows, (machine.peak_memory() - before) / 2**20, file=sys.stderr)
 """
 

@@ -83,7 +83,8 @@ def test_tasks_match_the_hf_backend(ours, hf, task, options):
         chat = Chat(model) if "apply_chat_template" in options else None
         requests = Tasks(Options(tasks=[task], **options), print).build(chat)[task]
         answers.append(getattr(model, requests[0].request_type)(requests))
-    np.testing.assert_allclose(*answers, rtol=0, atol=0.002)
+    # A text's score is a sum over hundreds of tokens, and its float32 rounding grows with it.
+    np.testing.assert_allclose(*answers, rtol=5e-6, atol=0.002)
 
 
 def test_generation_matches_the_hf_backend(ours, hf):

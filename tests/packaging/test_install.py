@@ -3,6 +3,8 @@
 import email
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,6 +18,9 @@ BIN = Path(sys.executable).parent
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 # A tied 4-bit Qwen3 with random weights, as mnn-export writes it.
 MODEL = ROOT / "tests/mnn-eval/fixtures/tiny-int4"
+# A one-layer 8da4w Llama with random weights, as et-export writes it.
+PTE = ROOT / "tests/et-eval/fixtures/format-1/model.pte"
+CONVERTED = ROOT / "tests/xpu-gen/fixtures/format-1"
 
 
 def run(*command, check=True, **options):
@@ -116,9 +121,11 @@ def test_mnn_eval_installs_and_scores_without_torch(install, installer, source, 
         ([programs / "mnn-export", "any", "-o", "out"], "mnn-eval[export]"),
         ([*command, "--reference", "any"], "core[reference]"),
     ]:
-        assert (
-            f'pip install "./packages/{extra}"' in run(*missing, check=False, cwd=tmp_path).stderr
-        )
+        message = run(*missing, check=False, cwd=tmp_path).stderr
+        assert f"edgewise-{extra}" in message
+        words = shlex.split(message.partition("Run: ")[2])
+        assert {str(programs / "python"), "pip", "install"} <= set(words)
+        assert any(word.startswith("transformers") for word in words)
 
 
 @pytest.mark.parametrize("source", ["wheels", "git"])
@@ -130,14 +137,49 @@ def test_the_batchers_first_example_runs_on_numpy_alone(install, installer, sour
     readme = (ROOT / "packages/batcher/README.md").read_text()
     example = readme.split("```python\n")[1].split("```")[0]
     assert run(programs / "python", "-c", example, cwd=tmp_path).stdout
-    assert "core[eval]" in run(programs / "edgewise", "cache", check=False).stderr
+    message = run(programs / "edgewise", "cache", check=False).stderr
+    assert "core[eval]" in message
+    if installer == "uv":
+        program, *words = shlex.split(message.partition("Run: ")[2])
+        run(BIN / program, *words)
+        run(programs / "edgewise", "cache")
 
 
 @pytest.mark.parametrize("source", ["wheels", "git"])
-@pytest.mark.parametrize("package", ["et-eval", "xpu-gen"])
-def test_the_other_tools_install_and_start(install, package, source, tmp_path):
-    programs = install(package, "uv", source)
-    assert "Usage:" in run(programs / package, "--help", cwd=tmp_path).stdout
+def test_et_eval_installs_and_scores(install, source, tmp_path):
+    programs = install("et-eval", "uv", source)
+    command = [programs / "et-eval", "--pte", PTE, "-d", "edgewise_quick_text", "--workers", 1]
+    run(*command, "--fresh", cwd=tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert results["edgewise_quick_text"]["bits_per_byte,none"] == pytest.approx(7.0722, abs=0.01)
+
+
+@pytest.mark.parametrize("source", ["wheels", "git"])
+def test_xpu_gen_installs_and_generates(install, source, tmp_path):
+    programs = install("xpu-gen", "uv", source)
+    command = [programs / "xpu-gen", "-m", CONVERTED, "--n-predict", 3, "--ignore-eos", "--json"]
+    assert len(json.loads(run(*command, cwd=tmp_path).stdout)["tokens"]) == 3
+
+
+def test_the_readmes_commands(repository, tmp_path):
+    """As they stand, with a tiny model in a folder that is named like the Hub's."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (block,) = (block for block in blocks if "nox" not in block)  # .ci/run calls those
+    lines = list(filter(None, (shlex.split(line, comments=True) for line in block.splitlines())))
+    folder, python = tmp_path / "a café", tmp_path / "env/bin/python"
+    shutil.copytree(repository / "packages", folder / "packages")
+    run(BIN / "uv", "venv", "--python", sys.executable, tmp_path / "env")
+    pip = [BIN / "uv", "pip", "install", "--python", python, "-c", ROOT / "constraints.txt"]
+    for line in lines:
+        if line[0] == "pip":
+            run(*pip, *line[2:], cwd=folder)
+    save = "import sys, tiny_models; tiny_models.save_tiny_model(sys.argv[1])"
+    run(python, "-c", save, folder / "HuggingFaceTB/SmolLM2-135M-Instruct", cwd=ROOT / "tests")
+    for program, *words in lines:
+        if program != "pip":
+            done = run(python.with_name(program), *words, cwd=folder)
+    assert done.stdout
+    shutil.rmtree(tmp_path / "env")
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])

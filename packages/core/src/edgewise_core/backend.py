@@ -25,7 +25,8 @@ class Model:
     settings: Mapping[str, Any]
     """Every setting that really ran and can change a score, as JSON values."""
     notices: Sequence[str] = ()
-    """What the user should be told once, such as why a slower path was taken."""
+    """What the user should be told once, such as why a slower path was taken. A list may grow
+    while the model runs."""
     generate: Callable[[Sequence[int], Decoding, Sampling], str] | None = None
     """The runtime's own loop, to use instead of the engine: from a prompt's ids and the rules in
     an unused state, to the text before the first stop."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from edgewise_core.command import Command, notice
+from edgewise_core.command import FILE, Command, notice
 from edgewise_core.files import cache_folder
 
 
@@ -16,9 +16,7 @@ def edgewise() -> None:
 
 
 @edgewise.command(cls=Command)
-@click.argument(
-    "files", nargs=-1, required=True, type=click.Path(exists=True, dir_okay=False, path_type=Path)
-)
+@click.argument("files", nargs=-1, required=True, type=FILE)
 @click.option(
     "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page too."
 )

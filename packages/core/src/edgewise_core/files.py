@@ -40,13 +40,18 @@ def staged(target: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def joined_hash(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
 def content_hash(paths: Iterable[Path]) -> str:
     """SHA-256 over the files' contents, in the order given; names and places do not count."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    return joined_hash(map(file_digest, paths))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """Arithmetic on rows of logits."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,12 +42,6 @@ def log_softmax(logits: Logits) -> NDArray[np.float64]:
     return result
 
 
-def token_logprobs(logits: Logits, targets: Sequence[int]) -> NDArray[np.float64]:
-    """The log-probability of `targets[i]` in row `i`."""
-    pairs = zip(logits, targets, strict=True)
-    return np.array([float(row[target]) - log_normaliser(row)[0] for row, target in pairs])
-
-
 def kl_divergence(reference: Logits, other: Logits) -> NDArray[np.float64]:
     """KL(reference || other) of each row, in nats."""
     result = np.empty(len(reference))
@@ -57,8 +49,3 @@ def kl_divergence(reference: Logits, other: Logits) -> NDArray[np.float64]:
         p, q = log_softmax(np.stack(pair))
         result[index] = max(0.0, np.exp(p) @ (p - q))
     return result
-
-
-def top1_agreement(reference: Logits, other: Logits) -> float:
-    """The share of rows whose most likely token is the same."""
-    return float(np.mean(reference.argmax(axis=1) == other.argmax(axis=1)))

@@ -22,7 +22,14 @@ def cores() -> int:
 
 def free_memory() -> int:
     available: int = psutil.virtual_memory().available
-    return min([available, *_container_limit("memory.max")])
+    return min(available, total_memory())
+
+
+def total_memory() -> int:
+    """The machine's memory, or a container's limit if that is less."""
+    total: int = psutil.virtual_memory().total
+    limits = map(_container_limit, ["memory.max", "memory/memory.limit_in_bytes"])
+    return min([total, *(limit[0] for limit in limits if limit)])
 
 
 def split(memory: int, workers: int | None, threads: int | None) -> tuple[int, int]:

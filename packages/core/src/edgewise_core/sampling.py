@@ -1,7 +1,9 @@
 """Choosing the next token from a row of logits."""
 
 import math
-from collections.abc import Callable
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -77,6 +79,19 @@ class Sampling:
             kept = np.flatnonzero(weights >= self.min_p)
             ids, weights = ids[kept], weights[kept]
         return ids, weights
+
+
+class Streams:
+    """Numbers the prompts of one job for `Sampling.sampler`, so that a prompt draws the same
+    alone and anywhere among others, and each of its repeats draws anew."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[int] = Counter()
+
+    def next(self, prompt: Sequence[int] | NDArray[np.int32]) -> int:
+        key = zlib.crc32(np.asarray(prompt, "<i4").tobytes())
+        self._seen[key] += 1
+        return self._seen[key] << 32 | key
 
 
 def _nucleus(weights: NDArray[np.float64], share: float) -> NDArray[np.intp]:

@@ -10,8 +10,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from edgewise_core.errors import EdgewiseError
@@ -40,6 +41,24 @@ def thread_limits(threads: int) -> dict[str, str]:
     return dict.fromkeys(names, str(threads))
 
 
+@contextlib.contextmanager
+def native_output(descriptor: int) -> Iterator[list[str]]:
+    """Take what native code writes to a file descriptor. The list has its lines after the block."""
+    lines: list[str] = []
+    with tempfile.TemporaryFile() as log:
+        saved = os.dup(descriptor)
+        os.dup2(log.fileno(), descriptor)
+        try:
+            yield lines
+        finally:
+            if os.name == "posix":
+                ctypes.CDLL(None).fflush(None)
+            os.dup2(saved, descriptor)
+            os.close(saved)
+            log.seek(0)
+            lines += log.read().decode(errors="replace").splitlines()
+
+
 def by_name(module: str, function: str, *args: Any) -> Any:
     """To `call` a function whose module is too heavy for the parent to import."""
     return getattr(importlib.import_module(module), function)(*args)
@@ -64,6 +83,7 @@ class Process:
     """
 
     def __init__(self, threads: int | None = None) -> None:
+        self._closing = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({os.getpid()})"],
@@ -95,9 +115,11 @@ class Process:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        for file in (self._process.stdin, self._process.stdout, self._log):
-            with contextlib.suppress(OSError):
-                file.close()  # type: ignore[union-attr]
+        # A pool and the worker's own thread may both be here, and a pipe's close is not atomic.
+        with self._closing:
+            for file in (self._process.stdin, self._process.stdout, self._log):
+                with contextlib.suppress(OSError):
+                    file.close()  # type: ignore[union-attr]
 
     def _cause(self) -> str:
         code = self._process.wait()

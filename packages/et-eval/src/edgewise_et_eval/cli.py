@@ -1,14 +1,15 @@
-"""The et-eval command."""
+"""The et-eval command, and the same as a function."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.command import notice
+from edgewise_core.command import FILE, notice
 from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
 from edgewise_et_eval import original_flags as original
-from edgewise_et_eval.file_options import FILE, file_options
+from edgewise_et_eval.file_options import file_options
 
 if TYPE_CHECKING:
     from edgewise_core.backend import Backend
@@ -49,6 +50,20 @@ def et_eval(**values: Any) -> None:
     """
     from edgewise_core.evaluation.run import run
 
+    run(*_job(**values), piped=_lines)
+
+
+def evaluate(pte: str | Path | None, tasks: str | Sequence[str], **options: Any) -> dict[str, Any]:
+    """The results that et-eval would write, given options such as `limit=100`.
+
+    For a model before export, `pte` is None and `model` or `checkpoint` names it.
+    """
+    from edgewise_core.evaluation.api import evaluate_as
+
+    return evaluate_as(et_eval, _job, {"pte": pte, "tasks": tasks, **options})
+
+
+def _job(**values: Any) -> tuple["Backend", Options]:
     for flag, reason in original.REFUSED_FLAGS.items():
         if original.take(values, [flag]):
             raise click.UsageError(f"{flag.spellings[0]} has no meaning here: {reason}. Drop it.")
@@ -57,7 +72,7 @@ def et_eval(**values: Any) -> None:
     transforms = original.take(values, original.MODEL_FLAGS)
     options = Options(**{name: values.pop(name) for name in Options.__dataclass_fields__})
     choose = _exported if values["pte"] else _before_export
-    run(choose(options, transforms, **values), options, piped=_lines)
+    return choose(options, transforms, **values), options
 
 
 def _lines(results: dict[str, Any]) -> str:

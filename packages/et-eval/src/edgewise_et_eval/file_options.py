@@ -1,13 +1,11 @@
 """The options that name an exported model, for et-eval and et-generate."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+from edgewise_core.command import FILE, stacked
+
 _OPTIONS = (
     click.option(
         "--pte",
@@ -30,9 +28,4 @@ _OPTIONS = (
         help="Cut a picture into tiles if the processor does (SmolVLM: up to 17), or never.",
     ),
 )
-
-
-def file_options(command: F) -> F:
-    for add in reversed(_OPTIONS):
-        command = add(command)
-    return command
+file_options = stacked(_OPTIONS)

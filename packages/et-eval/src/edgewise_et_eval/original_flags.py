@@ -1,13 +1,14 @@
 """eval_llama's flags, so that its command lines work here or are told why not."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+from edgewise_core.command import FILE, stacked
+
 DTYPES = ("fp32", "fp16", "bf16")
 # What eval_llama's --model takes. It names an architecture, and the weights are --checkpoint.
 ARCHITECTURES = (
@@ -32,12 +33,16 @@ class Flag:
     def name(self) -> str:
         return self.spellings[0].lstrip("-").replace("-", "_")
 
+    def option(self) -> Any:
+        kind = {"type": self.type} if self.type else {"is_flag": True}
+        shown = {"help": self.help, "hidden": not self.help}
+        return click.option(*self.spellings, self.name, **shown, **kind)
+
 
 def _hidden(kind: Any, *flags: str) -> list[Flag]:
     return [Flag(tuple(flag.split()), kind) for flag in flags]
 
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 MODEL_FLAGS = [
     Flag(("--use_kv_cache", "-kv"), help="Use a KV cache, which lets prefixes be shared."),
     Flag(("--use_sdpa_with_kv_cache",), help="Use ExecuTorch's attention operator (CPU only)."),
@@ -59,8 +64,8 @@ MODEL_FLAGS = [
     *_hidden(str, "--use_spin_quant -sq", "--use_lora -lora", "--preq_mode", "--preq_group_size"),
     *_hidden(str, "--preq_embedding_quantize", "--calibration_limit", "--calibration_data"),
     *_hidden(str, "--calibration_seq_length", "--calibration_tasks"),
-    *_hidden(_FILE, "--adapter_checkpoint", "--adapter_config", "--optimized_rotation_path"),
-    *_hidden(_FILE, "--input_prune_map", "--so_library -s"),
+    *_hidden(FILE, "--adapter_checkpoint", "--adapter_config", "--optimized_rotation_path"),
+    *_hidden(FILE, "--input_prune_map", "--so_library -s"),
 ]
 EXPORT_FLAGS = [
     *_hidden(None, "--xnnpack -X", "--xnnpack-extended-ops", "--verbose -v", "--export_only"),
@@ -76,14 +81,7 @@ REFUSED_FLAGS = {
     Flag(("--attention_sink_eval_tokens",), str): "the length scored is that of the task's texts",
     Flag(("--output_prune_map",), str): "a pruned token has no likelihood, so scores are infinite",
 }
-
-
-def original_options(command: F) -> F:
-    for flag in reversed([*MODEL_FLAGS, *EXPORT_FLAGS, *REFUSED_FLAGS]):
-        kind = {"type": flag.type} if flag.type else {"is_flag": True}
-        add = click.option(*flag.spellings, flag.name, help=flag.help, hidden=not flag.help, **kind)
-        command = add(command)
-    return command
+original_options = stacked(flag.option() for flag in [*MODEL_FLAGS, *EXPORT_FLAGS, *REFUSED_FLAGS])
 
 
 def take(values: dict[str, Any], flags: Iterable[Flag]) -> dict[str, Any]:

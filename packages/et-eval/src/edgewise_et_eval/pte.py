@@ -56,7 +56,8 @@ def load(backend: PteBackend, threads: int) -> Model:
         # The runner cuts a prompt by get_max_seq_len, which upstream sets one too high.
         bound = engine.callee.inputs[0][0][1]
         cuts_right = bound == 1 or file.metadata.get("get_max_seq_len") == [bound]
-        generate = RunnerLoop(backend, tokenizer, engine, None if cuts_right else bound)
+        longest = None if cuts_right else bound
+        generate = RunnerLoop(backend, tokenizer, engine, longest, notices.append)
     return Model(
         engine=engine,
         tokenizer=tokenizer,

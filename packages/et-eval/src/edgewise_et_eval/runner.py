@@ -1,7 +1,7 @@
 """Generation through ExecuTorch's C++ TextLLMRunner, the loop that an app ships."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from edgewise_core.cursor import Cursor
@@ -20,12 +20,17 @@ class RunnerLoop:
     holds the same file and picks the same greedy tokens."""
 
     def __init__(
-        self, backend: PteBackend, tokenizer: FileTokenizer, engine: Engine, longest: int | None
+        self,
+        backend: PteBackend,
+        tokenizer: FileTokenizer,
+        engine: Engine,
+        longest: int | None,
+        notify: Callable[[str], None],
     ) -> None:
         assert backend.device_tokenizer is not None
         self._backend, self._tokenizer, self._engine = backend, tokenizer, engine
         self._native = load_native(backend.device_tokenizer)
-        self._longest = longest
+        self._longest, self._notify = longest, notify
         marks = tokenizer.vocabulary.special_ids | tokenizer.stop_ids
         self._marks = {tokenizer.decode([id_], special=True): id_ for id_ in marks}
 
@@ -37,6 +42,10 @@ class RunnerLoop:
             )
         text = self._from_runner(list(prompt), state, sampling.temperature)
         if text is None:
+            self._notify(
+                "The runner's Python bindings cannot carry some of these generations, so those "
+                "ran on the same file through the module API."
+            )
             list(generate(Cursor(self._engine), prompt, state))
             return state.text
         return text

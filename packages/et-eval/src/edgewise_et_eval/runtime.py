@@ -5,10 +5,8 @@ import functools
 import importlib
 import importlib.util
 import io
-import os
 import re
 import struct
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from typing import Any
 import torch
 
 from edgewise_core.errors import ModelError
+from edgewise_core.worker import native_output
 
 _TYPES = {
     0: torch.uint8,
@@ -50,18 +49,12 @@ def native() -> Any:
 @contextlib.contextmanager
 def native_log() -> Iterator[list[str]]:
     """Take what native code writes to stderr; the list holds its lines after the block."""
-    lines: list[str] = []
     # The bindings send some of it through sys.stderr.
-    with tempfile.TemporaryFile() as log, contextlib.redirect_stderr(io.StringIO()) as text:
-        saved = os.dup(2)
-        os.dup2(log.fileno(), 2)
+    with native_output(2) as lines, contextlib.redirect_stderr(io.StringIO()) as text:
         try:
             yield lines
         finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-            log.seek(0)
-            lines += (text.getvalue() + log.read().decode(errors="replace")).splitlines()
+            lines += text.getvalue().splitlines()
 
 
 def check_header(path: Path, kind: str) -> None:

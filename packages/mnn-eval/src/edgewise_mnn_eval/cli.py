@@ -1,12 +1,17 @@
-"""The mnn-eval and mnn-export commands."""
+"""The mnn-eval and mnn-export commands, and the first as a function."""
 
 import json
-from typing import Any
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from edgewise_core.command import Command, notice
 from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
+
+if TYPE_CHECKING:
+    from edgewise_core.backend import Backend
 
 
 def _settings(_ctx: click.Context, _param: click.Parameter, pairs: list[str]) -> dict[str, Any]:
@@ -46,14 +51,29 @@ def _settings(_ctx: click.Context, _param: click.Parameter, pairs: list[str]) ->
 )
 @evaluation_options(default_tasks="arc_challenge,ceval-valid")
 @click.version_option(package_name="edgewise-mnn-eval")
-def mnn_eval(path: str, exact: bool, settings: dict[str, Any], **shared: Any) -> None:
+def mnn_eval(**values: Any) -> None:
     """Score an MNN language model on lm-eval tasks, with the arithmetic that it ships with."""
     from edgewise_core.evaluation.run import run
+
+    run(*_job(**values), piped=lambda done: json.dumps({"results": done["results"]}, indent=4))
+
+
+def evaluate(
+    path: str | os.PathLike[str], tasks: str | Sequence[str], **options: Any
+) -> dict[str, Any]:
+    """The results that mnn-eval would write, given options such as `limit=100` or `exact=True`."""
+    from edgewise_core.evaluation.api import evaluate_as
+
+    return evaluate_as(mnn_eval, _job, {"path": path, "tasks": tasks, **options})
+
+
+def _job(
+    path: str, exact: bool, settings: dict[str, Any], **shared: Any
+) -> tuple["Backend", Options]:
     from edgewise_mnn_eval.backend import MnnBackend
 
     options = Options(**shared)
-    backend = MnnBackend(path, exact=exact, settings=settings, share=options.share)
-    run(backend, options, piped=lambda done: json.dumps({"results": done["results"]}, indent=4))
+    return MnnBackend(path, exact=exact, settings=settings, share=options.share), options
 
 
 @click.command(cls=Command)

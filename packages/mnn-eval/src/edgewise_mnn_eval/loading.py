@@ -1,9 +1,6 @@
 """Loading a model in a worker, and proving which shortcuts it allows."""
 
-import ctypes
 import dataclasses
-import os
-import tempfile
 
 import MNN.nn
 import numpy as np
@@ -12,6 +9,7 @@ from edgewise_core import tokenizer as tokenizers
 from edgewise_core.backend import Model
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
+from edgewise_core.worker import native_output
 from edgewise_mnn_eval import tree
 from edgewise_mnn_eval.config import mnn_can_read
 from edgewise_mnn_eval.embeddings import Embeddings
@@ -84,17 +82,10 @@ def _try_tree(
 
 def _check_backend(name: str) -> None:
     """MNN falls back to the CPU, and its only sign of that is a line on standard output."""
-    flush = ctypes.CDLL(None).fflush
-    with tempfile.TemporaryFile() as output:
-        saved = os.dup(1)
-        os.dup2(output.fileno(), 1)
+    with native_output(1) as lines:
         MNN.nn.create_runtime_manager(({"backend": BACKENDS[name]},))
-        flush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
-        output.seek(0)
-        if b"Can't Find type" in output.read():
-            raise EdgewiseError(
-                f"MNN's {name} backend is not available here, and MNN would use the CPU instead. "
-                "Install a build of MNN that has it, or pass --set backend_type=cpu."
-            )
+    if any("Can't Find type" in line for line in lines):
+        raise EdgewiseError(
+            f"MNN's {name} backend is not available here, and MNN would use the CPU instead. "
+            "Install a build of MNN that has it, or pass --set backend_type=cpu."
+        )

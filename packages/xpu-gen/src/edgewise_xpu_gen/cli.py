@@ -1,7 +1,6 @@
 """The commands xpu-gen and xpu-convert."""
 
 import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.command import Command, notice
+from edgewise_core.command import Command, labelled, notice, threads_option, write
 from edgewise_core.errors import UsageError
 from edgewise_xpu_gen import DEVICES, ENGINES
 
@@ -17,9 +16,6 @@ if TYPE_CHECKING:
     from edgewise_xpu_gen import Generation, Generator, Options, Prompt
 
 _BITS = click.Choice(["4", "8"])
-_threads = click.option(
-    "--threads", type=click.IntRange(1, 1024), help="CPU threads.  [default: one for each core]"
-)
 _version = click.version_option(package_name="edgewise-xpu-gen")
 
 
@@ -51,7 +47,7 @@ _version = click.version_option(package_name="edgewise-xpu-gen")
 @click.option("--device", type=click.Choice(DEVICES, case_sensitive=False), default="auto")
 @click.option("--engine", type=click.Choice(ENGINES, case_sensitive=False), default="auto")
 @click.option("--bits", type=_BITS, help="For a model that is not yet converted.  [default: 4]")
-@_threads
+@threads_option
 @click.option("--batch-size", type=click.IntRange(1, 1024), default=16, help="Prompts run at once.")
 @click.option("--tokenizer", metavar="DIR", help="For a folder that has none.")
 @click.option("--trust-remote-code", is_flag=True, help="Let ipex-llm run the model's own code.")
@@ -97,17 +93,11 @@ def xpu_gen(
             "load_seconds": load_seconds,
             "peak_memory_mb": _peak_mb(),
         }
-        _write(json.dumps(_record(generator, result) | figures) + "\n")
+        write(json.dumps(_record(generator, result) | figures) + "\n")
     elif sys.stdout.isatty():
         _print_live(generator, one, options, load_seconds)
     else:
         _print_as_original(generator, one, options)
-
-
-def _write(text: str) -> None:
-    # Not click.echo, which would drop whatever looks like a colour code from piped text.
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
 
 
 def _peak_mb() -> int:
@@ -134,7 +124,7 @@ def _print_as_original(generator: "Generator", prompt: "Prompt", options: "Optio
     else:
         output = generator.tokenizer.decode(result.prompt_tokens + result.tokens, special=True)
     rule = "-" * 20
-    _write(
+    write(
         f"Inference time: {result.seconds} s\n"
         f"{rule} Prompt {rule}\n{prompt.prompt}\n{rule} Output {rule}\n{output}\n"
     )
@@ -143,11 +133,7 @@ def _print_as_original(generator: "Generator", prompt: "Prompt", options: "Optio
 def _print_live(
     generator: "Generator", prompt: "Prompt", options: "Options", load_seconds: float
 ) -> None:
-    def show(piece: str) -> None:
-        # A model's text must not steer the terminal.
-        _write(re.sub("[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", piece))
-
-    result = generator.generate(prompt, options, on_text=show)
+    result = generator.generate(prompt, options, on_text=write)
     rows = (
         ("Load time", load_seconds, ".2f", "s"),
         ("Time to first token", result.first_token_seconds, ".3f", "s"),
@@ -155,10 +141,8 @@ def _print_live(
         ("Decode", result.decode_tokens_per_s, ".1f", "tokens/s"),
         ("Peak memory", _peak_mb(), "d", "MB"),
     )
-    _write("\n\n")
-    for name, value, form, unit in rows:
-        if value is not None:
-            _write(f"{name + ':':21}{value:{form}} {unit}\n")
+    known = [(name, f"{x:{form}} {unit}") for name, x, form, unit in rows if x is not None]
+    write(f"\n\n{labelled(known)}\n")
 
 
 def _print_many(
@@ -170,7 +154,7 @@ def _print_many(
         given = {
             key: value for key in ("id", "prompt") if (value := getattr(prompt, key)) is not None
         }
-        _write(json.dumps({"index": index, **given, **_record(generator, result)}) + "\n")
+        write(json.dumps({"index": index, **given, **_record(generator, result)}) + "\n")
         tokens += len(result.tokens)
     seconds = time.perf_counter() - started
     notice(f"{tokens} new tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s with prefill.")
@@ -180,7 +164,7 @@ def _print_many(
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
 @click.option("--bits", type=_BITS, default="4")
-@_threads
+@threads_option
 @_version
 def xpu_convert(model: str, output: str, bits: str, threads: int | None) -> None:
     """Quantise MODEL, a Hugging Face folder or Hub id, into a folder that xpu-gen loads quickly."""

@@ -1,19 +1,15 @@
 """Generating from a loaded model: one prompt with its timings, or many in a batch."""
 
 import time
-import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from edgewise_batcher import Job, Request, stream
 from edgewise_core.cursor import Cursor
 from edgewise_core.decoding import FinishReason, generate
 from edgewise_core.engine import Engine, Logits, check_tokens
 from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_core.sampling import Sampling
+from edgewise_core.sampling import Sampling, Streams
 from edgewise_core.tokenizer import Tokenizer
 from edgewise_xpu_gen.prompts import Prompt, encode
 from edgewise_xpu_gen.slots import SlotEngine
@@ -93,7 +89,7 @@ class Generator:
         on_text: Callable[[str], object] | None = None,
     ) -> Generation:
         """`on_text` gets the text piece by piece, as it comes."""
-        request = self._request(prompt, options or Options(), Counter())
+        request = self._request(prompt, options or Options(), Streams())
         state = Job(request, 0, 0, self.tokenizer)
         self._calls += 1
         first = None
@@ -128,12 +124,12 @@ class Generator:
         if isinstance(prompts, str):
             raise UsageError("prompts is one string. Give a list, or call generate.")
         requests: list[Request] = []
-        seen: Counter[int] = Counter()
+        streams = Streams()
         if not isinstance(prompts, Mapping):
             prompts = {f"Prompt {number}": prompt for number, prompt in enumerate(prompts, 1)}
         for name, prompt in prompts.items():
             try:
-                requests.append(self._request(prompt, options or Options(), seen))
+                requests.append(self._request(prompt, options or Options(), streams))
             except EdgewiseError as error:
                 raise type(error)(f"{name}: {error}") from error
         cursor = Cursor(self.engine)
@@ -164,7 +160,7 @@ class Generator:
             )
         )
 
-    def _request(self, prompt: str | Prompt, options: Options, seen: Counter[int]) -> Request:
+    def _request(self, prompt: str | Prompt, options: Options, streams: Streams) -> Request:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         ids = encode(prompt, self.tokenizer, self._family, system=options.system, raw=options.raw)
         if not ids:
@@ -181,13 +177,10 @@ class Generator:
                 self._notify(f"The context of {context} has room for only {room} new tokens.")
                 budget = room
         check_tokens(self.engine.facts, ids)
-        # A prompt draws the same numbers alone and anywhere in a batch; its repeats draw others.
-        key = zlib.crc32(np.array(ids, "<i4").tobytes())
-        seen[key] += 1
         return Request(
             ids,
             budget,
             stop_ids=() if options.ignore_eos else self.tokenizer.stop_ids,
             stop_strings=options.stop,
-            sampler=options.sampling.sampler(seen[key] << 32 | key),
+            sampler=options.sampling.sampler(streams.next(ids)),
         )

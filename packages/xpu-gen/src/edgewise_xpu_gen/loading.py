@@ -135,7 +135,7 @@ def _check_memory(size: int, engine: str, device: str) -> None:
         resources.check_memory(size, runtime.gpu_memory(_openvino_device(device)), "the GPU")
     # OpenVINO's CPU plugin keeps a second, reordered copy of the weights.
     copies = 2 if (engine, device) == ("openvino", "cpu") else 1
-    resources.check_memory(copies * size, resources.total_memory())
+    resources.check_memory(copies * size)
 
 
 def _load_converted(
@@ -176,7 +176,7 @@ def _load_ipex(source: Source, bits: int | None, device: str, threads: int, trus
         _check_bits(source, bits, {"sym_int4": 4, "sym_int8": 8}.get(source.config[LOW_BIT_KEY]))
     # It loads the whole checkpoint before it quantises.
     size = sum(file.stat().st_size for file in source.fetch().glob("*.safetensors"))
-    resources.check_memory(size, resources.total_memory())
+    resources.check_memory(size)
     return ipex.IpexEngine(
         source, bits=bits or 4, device=device, threads=threads, trust_remote_code=trust
     )

@@ -3,22 +3,12 @@
 import shutil
 from pathlib import Path
 
-import psutil
-
 from edgewise_core.errors import EdgewiseError
+from edgewise_core.machine import total_memory
 
 
-def total_memory() -> int:
-    """The machine's memory, or a container's limit if that is less."""
-    total: int = psutil.virtual_memory().total
-    for name in "memory.max", "memory/memory.limit_in_bytes":
-        file = Path("/sys/fs/cgroup", name)
-        if file.is_file() and (limit := file.read_text().strip()).isdigit():
-            total = min(total, int(limit))
-    return total
-
-
-def check_memory(needed: int, memory: int, owner: str = "this machine") -> None:
+def check_memory(needed: int, memory: int | None = None, owner: str = "this machine") -> None:
+    memory = total_memory() if memory is None else memory
     if needed > memory:
         raise EdgewiseError(
             f"The model needs {_size(needed)} of memory, and {owner} has {_size(memory)}. "

@@ -8,14 +8,14 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
 
 from edgewise_core.backend import Backend
 from edgewise_core.errors import EdgewiseError, require
-from edgewise_core.files import cache_folder, content_hash, staged
+from edgewise_core.files import cache_folder, file_digest, staged
 from edgewise_core.worker import Process, Worker, WorkerDiedError, guarded
 
 T = TypeVar("T")
@@ -41,7 +41,6 @@ class Cluster:
         self._backend, self._threads = backend, threads
         self._files = list(backend.files())
         self._root = Path(os.path.commonpath([os.path.normpath(f.parent) for f in self._files]))
-        self._hashes = {file: content_hash([file]) for file in self._files}
         self._closed = False
         self._lock = threading.Lock()
         self._node_locks: dict[str, threading.Lock] = {}
@@ -79,20 +78,21 @@ class Cluster:
 
         return _Actor(self, self.use(start))
 
-    def place(self, worker: Worker) -> Backend:
+    def place(self, worker: Worker, digests: Sequence[bytes]) -> Backend:
         """Copy the model to the worker's node, once, and return a backend that finds it."""
         assert isinstance(worker, _Actor)
-        names = {self._name(file): digest for file, digest in self._hashes.items()}
+        files = dict(zip(self._files, digests, strict=True))
+        names = {self._name(file): digest for file, digest in files.items()}
         node, folder = worker.ask("locate", names, timeout=_START_SECONDS)
         with self._node_locks.setdefault(node, threading.Lock()):
-            for file in self._files:
+            for file, digest in files.items():
                 target = folder / self._name(file)
-                if worker.ask("has", target, self._hashes[file]):
+                if worker.ask("has", target, digest):
                     continue
                 with file.open("rb") as source:
                     while chunk := source.read(_CHUNK):
                         worker.ask("receive", target, chunk)
-                worker.ask("finish", target, self._hashes[file])
+                worker.ask("finish", target, digest)
         return self._moved(folder)
 
     def use(self, action: Callable[[], T]) -> T:
@@ -178,21 +178,21 @@ class _Host:
     def call(self, function: Callable[..., T], *args: Any) -> T:
         return self._process.call(function, *args)
 
-    def locate(self, files: dict[Path, str]) -> tuple[str, Path]:
+    def locate(self, files: dict[Path, bytes]) -> tuple[str, Path]:
         import ray
 
         key = hashlib.sha256(repr(sorted((str(k), v) for k, v in files.items())).encode())
         return ray.get_runtime_context().get_node_id(), cache_folder("ray") / key.hexdigest()[:32]
 
-    def has(self, path: Path, digest: str) -> bool:
-        return path.is_file() and content_hash([path]) == digest
+    def has(self, path: Path, digest: bytes) -> bool:
+        return path.is_file() and file_digest(path) == digest
 
     def receive(self, path: Path, chunk: bytes) -> None:
         self._receiving = self._receiving or self._partial.enter_context(staged(path))
         with self._receiving.open("ab") as file:
             file.write(chunk)
 
-    def finish(self, path: Path, digest: str) -> None:
+    def finish(self, path: Path, digest: bytes) -> None:
         self.receive(path, b"")
         with self._partial:
             partial, self._receiving = self._receiving, None

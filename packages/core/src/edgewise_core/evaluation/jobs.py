@@ -148,6 +148,8 @@ def _complete(
                 job = todo[index]
                 payloads[job.digest] = reply.payload
                 journal.put(key(job, reply.hardware), reply.payload)
+                for message in set(reply.notices) - runner.totals.notices:
+                    runner.notify(message)
                 runner.totals.add(reply)
                 bar.update(job.tokens)
         except JobError as error:

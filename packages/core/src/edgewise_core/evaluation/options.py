@@ -5,13 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from edgewise_core.command import Command
+from edgewise_core.command import Command, F, stacked
 
-F = TypeVar("F", bound=Callable[..., Any])
 _TASK_FLAGS = ("-d", "--tasks")
 RECORDED_SOURCE = ""
 """The value of a bare --reference."""
@@ -169,10 +168,4 @@ def evaluation_options(
         option("fresh", "Reuse nothing from the journal.", is_flag=True),
         option("ray", "Run on this Ray cluster; `local` starts one.", metavar="ADDRESS"),
     ]
-
-    def decorate(command: F) -> F:
-        for add in reversed(options):
-            command = add(command)
-        return command
-
-    return decorate
+    return stacked(options)

@@ -16,7 +16,7 @@ from edgewise_core import machine
 from edgewise_core.backend import Backend
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.evaluation import session
-from edgewise_core.files import content_hash
+from edgewise_core.files import content_hash, file_digest, joined_hash
 from edgewise_core.planning import Ids
 from edgewise_core.pool import JobError, Pool
 from edgewise_core.worker import Process, Worker
@@ -30,12 +30,14 @@ class Totals:
     pictures_encoded: int = 0
     units: int = 0
     resumed_units: int = 0
+    notices: set[str] = field(default_factory=set)
     hardware: set[str] = field(default_factory=set)
     peak_memory: dict[tuple[str, int], int] = field(default_factory=dict)
 
     def add(self, reply: session.Reply) -> None:
         self.tokens_run += reply.tokens_run
         self.pictures_encoded += reply.pictures_encoded
+        self.notices.update(reply.notices)
         self.hardware.add(reply.hardware)
         self.peak_memory[reply.worker] = reply.peak_memory
 
@@ -72,19 +74,19 @@ class Runner:
             self.threads = threads or 1
             self._cluster = Cluster(ray, backend, workers, self.threads)
             self.workers = self._cluster.workers
-        self._hash: Future[str] = Future()
+        self._digests: Future[list[bytes]] = Future()
         # An executor's thread would hold up the exit after Ctrl-C.
         threading.Thread(target=self._hash_files, daemon=True).start()
 
     def _hash_files(self) -> None:
         try:
-            self._hash.set_result(content_hash(self.backend.files()))
+            self._digests.set_result(list(map(file_digest, self.backend.files())))
         except Exception as error:
-            self._hash.set_exception(error)
+            self._digests.set_exception(error)
 
     @property
     def content_hash(self) -> str:
-        return self._hash.result()
+        return joined_hash(self._digests.result())
 
     @property
     def description(self) -> session.Description:
@@ -105,7 +107,9 @@ class Runner:
             started = time.perf_counter()
 
             def setup(worker: Worker) -> session.Description:
-                backend = self._cluster.place(worker) if self._cluster else self.backend
+                backend = self.backend
+                if self._cluster:
+                    backend = self._cluster.place(worker, self._digests.result())
                 if self._cluster and worker.call(code_hash, backend) != code_hash(self.backend):
                     raise EdgewiseError(
                         "A Ray node has another version of Edgewise or NumPy. Install the same "
@@ -163,7 +167,7 @@ class Runner:
             "workers": self.workers,
             "threads": self.threads,
             "sharing": sharing if self.share else "none",
-            "notices": model.notices,
+            "notices": [*model.notices, *sorted(self.totals.notices)],
         }
 
 

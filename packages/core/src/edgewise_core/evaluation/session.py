@@ -74,6 +74,7 @@ class Reply:
     payload: bytes
     tokens_run: int
     pictures_encoded: int
+    notices: Sequence[str]
     hardware: str
     worker: tuple[str, int]
     peak_memory: int
@@ -131,10 +132,18 @@ def perform(
     if gallery and gallery.show(shown, reuse=share):
         _walker.enter(())
     cursor.tokens_run, encoded = 0, gallery.encoded if gallery else 0
+    told = len(_model.notices)
     payload = job(*args)
     encoded = gallery.encoded - encoded if gallery else 0
-    worker = platform.node(), os.getpid()
-    return Reply(payload, cursor.tokens_run, encoded, _hardware, worker, machine.peak_memory())
+    return Reply(
+        payload,
+        cursor.tokens_run,
+        encoded,
+        _model.notices[told:],
+        _hardware,
+        (platform.node(), os.getpid()),
+        machine.peak_memory(),
+    )
 
 
 def score(unit: Unit, as_reference: bool, reference: np.ndarray | None) -> bytes:

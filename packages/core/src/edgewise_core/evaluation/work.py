@@ -16,7 +16,7 @@ from edgewise_core.evaluation.runner import Runner
 from edgewise_core.evaluation.session import Description, Prompt, Text, spell_pictures
 from edgewise_core.evaluation.visuals import take_pictures
 from edgewise_core.planning import Ids, Request
-from edgewise_core.sampling import Sampling
+from edgewise_core.sampling import Sampling, Streams
 from edgewise_core.vision import MAX_PICTURES, Shown, Slot
 
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
@@ -146,7 +146,7 @@ def prepare(
     needs = [texts_of(one, model, shown) for one, shown in zip(instances, work.shown, strict=True)]
     distinct = list(dict.fromkeys(text for texts in needs for text in texts))
     ids = dict(zip(distinct, runner.encode(distinct), strict=True))
-    seen: Counter[int] = Counter()
+    streams = Streams()
     for owner, (instance, texts) in enumerate(zip(instances, needs, strict=True)):
         encoded = [ids[text] for text in texts]
         # A cut could take part of a picture, or all of it, and leave a plausible score.
@@ -162,10 +162,7 @@ def prepare(
             _add_document(work, owner, encoded[0], model.prefix_id, windows.perplexity)
         else:
             tokens = encoded[0] if len(encoded[0]) else np.array([model.prefix_id], np.int32)
-            # A prompt's draws depend on it alone, and differ each time that it is repeated.
-            checksum = zlib.crc32(tokens.tobytes())
-            seen[checksum] += 1
-            _add_prompt(work, owner, tokens, windows.request, seed, seen[checksum] << 32 | checksum)
+            _add_prompt(work, owner, tokens, windows.request, seed, streams.next(tokens))
     return work
 
 

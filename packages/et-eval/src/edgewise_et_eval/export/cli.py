@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from edgewise_core.command import Command, notice
+from edgewise_core.worker import native_output
 
 
 @click.command(cls=Command)
@@ -62,6 +63,10 @@ def et_export(model: str, output: Path, force: bool, **options: Any) -> None:
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     notice(f"Loading {model}")
-    from edgewise_et_eval.export.write import export
+    with native_output(2):
+        import transformers
+
+        from edgewise_et_eval.export.write import export
+    transformers.logging.disable_progress_bar()
 
     export(model, output, tell=notice, **options)

@@ -66,7 +66,7 @@ def export(
     form = "{desc:20} {bar} {n}/{total} [{elapsed}]"
     with (
         staged(output) as path,
-        tqdm(total=step_count(source), bar_format=form, leave=False) as bar,
+        tqdm(total=step_count(source), bar_format=form, leave=False, disable=None) as bar,
     ):
 
         def step(name: str) -> None:

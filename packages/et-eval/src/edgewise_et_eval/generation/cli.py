@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.command import Command, notice
+from edgewise_core.command import Command, labelled, notice, threads_option, write
 from edgewise_et_eval.file_options import file_options
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ _BOUND = click.FloatRange(0)
 )
 @click.option("-G", "--group-size", type=click.IntRange(1), help="With --quantize.  [default: 32]")
 @click.option("--max-length", type=click.IntRange(2), help="The context, where no file says it.")
-@click.option("--threads", type=click.IntRange(1, 1024), help="[default: one for each core]")
+@threads_option
 @click.version_option(package_name="edgewise-et-eval")
 def et_generate(
     prompt: str,
@@ -69,7 +69,7 @@ def et_generate(
     if reference is None and (atol, max_kl) != (None, None):
         raise click.UsageError("--atol and --max-kl compare with the source. Add --reference.")
     asked = {name: options.pop(name) for name in ("n_predict", "raw")}
-    asked["on_text"] = None if as_json else lambda text: click.echo(text, nl=False, color=True)
+    asked["on_text"] = None if as_json else write
     with Generator(**options, notify=notice) as generator:
         if reference is None:
             _report(generator.generate(prompt, images, **asked), None, as_json)
@@ -93,9 +93,9 @@ def _report(answer: "Answer", check: "Check | None", as_json: bool) -> None:
         click.echo(json.dumps(record))
         return
     click.echo()
-    for rows in _timings(answer), _differences(check) if check else ():
-        if lines := [f"{name + ':':25}{value}" for name, value in rows]:
-            notice("\n" + "\n".join(lines))
+    notice("\n" + labelled(_timings(answer)))
+    if check:
+        notice("\n" + labelled(_differences(check)))
 
 
 def _timings(answer: "Answer") -> Iterator[tuple[str, str]]:
