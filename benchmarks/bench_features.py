@@ -26,7 +26,9 @@ EXPORTS = {
 # The words in braces are `Inputs`.
 MNN, ET = "mnn-eval -m {mnn-360m} --fresh", "et-eval --pte {et-360m} --fresh"
 CHOICES = "-d piqa --limit 5", "-d piqa --limit 100"
-GENERATION = [f"-d gsm8k -f 0 --gen-kwargs max_gen_toks=48 --limit {n}" for n in (2, 16)]
+GENERATION = [
+    f"-d gsm8k -f 0 --apply-chat-template --gen-kwargs max_gen_toks=48 --limit {n}" for n in (2, 12)
+]
 KINDS = {
     "choices": CHOICES,
     "choices, 5-shot": [f"-d mmlu_computer_security -f 5 --limit {n}" for n in (2, 60)],

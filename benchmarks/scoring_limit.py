@@ -1,6 +1,7 @@
 """How near scoring comes to its limit: the tokens that must run, at the runtime's best rate."""
 
 import contextlib
+import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,15 +35,13 @@ def best_rate(backend):
     return max(rates)
 
 
-def tokens_needed(samples, tokenizer):
-    """The size of the requests' prefix tree. A document's windows share nothing."""
-    inputs = []
-    for sample in samples:
-        for texts in sample["arguments"]:
-            ids = tokenizer.encode("".join(texts))
-            inputs.append(ids[:-1] if len(texts) == 2 else [-len(inputs) - 1, *ids[:-1]])
-    pairs = pairwise([[], *sorted(inputs)])
-    return sum(len(b) - len(os.path.commonprefix([a, b])) for a, b in pairs)
+def tokens_needed(samples, tokenizer, window):
+    """The size of the requests' prefix tree, or of the whole windows that lm-eval asks for."""
+    requests = [texts for sample in samples for texts in sample["arguments"]]
+    inputs = sorted(tokenizer.encode("".join(texts))[:-1] for texts in requests)
+    if len(requests[0]) == 1:
+        return sum(math.ceil((len(ids) + 1) / window) * window for ids in inputs)
+    return sum(len(b) - len(os.path.commonprefix([a, b])) for a, b in pairwise([[], *inputs]))
 
 
 def report(inputs):
@@ -59,7 +58,8 @@ def report(inputs):
             rate = sum(call.result() for call in calls)
         for label, (task, options) in WORK.items():
             results = package.evaluate(path, task, log_samples=True, fresh=True, **options)
-            needed, about = tokens_needed(results["samples"][task], tokenizer), results["edgewise"]
+            about = results["edgewise"]
+            needed = tokens_needed(results["samples"][task], tokenizer, about["window"])
             limit, seconds = needed / rate, about["seconds"]["score"]
             print(
                 f"| {name}, {label} | {needed:,} | {about['tokens']['run']:,} | {rate:.0f} "

@@ -26,7 +26,8 @@ else:
     from edgewise_core.comparison.source import open_source
     from edgewise_core.comparison.source_backend import SourceBackend
     from edgewise_core.evaluation.jobs import run_works
-    from edgewise_core.evaluation.work import Windows, prepare
+    from edgewise_core.evaluation.requests import prepare
+    from edgewise_core.evaluation.work import Windows
 
     runner = open_source(SourceBackend(source), options, print)
     work = prepare("arc_challenge", instances, runner, Windows(2048, 2048), seed=0)

@@ -11,7 +11,7 @@ from executorch.examples.models.llama import export_llama_lib
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_et_eval import original_flags
+from edgewise_et_eval import original_flags, program
 from edgewise_et_eval.backends import EagerBackend, open_file
 from edgewise_et_eval.cli import et_eval
 from et_models import CONTEXT, reference
@@ -101,6 +101,31 @@ def test_quantised_models_are_close_but_not_the_same(models, flags, most):
     assert model.engine.facts.rewind == ("-kv" in flags)
     divergence = kl_divergence(reference(models.source)(TOKENS), all_logits(model.engine, TOKENS))
     assert 1e-6 < divergence.mean() < most
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-kv -qmode 8da4w -G 32",
+        "-kv --pt2e_quantize xnnpack_dynamic --quantize_kv_cache",
+    ],
+)
+def test_expanding_the_weights_once_changes_no_bit(models, monkeypatch, flags):
+    def run():
+        engine = eager(models, flags).engine
+        with torch.profiler.profile() as profile:
+            logits = np.concatenate([all_logits(engine, TOKENS), all_logits(engine, TOKENS[::-1])])
+        return logits, sum("::dequantize_" in event.name for event in profile.events())
+
+    fast, few = run()
+    monkeypatch.setattr(program, "expand_weights", lambda _: None)
+    slow, many = run()
+    assert np.array_equal(fast, slow)
+    assert few <= many - 16  # eight linear layers, in two calls
+
+
+def test_an_eager_sliding_window_is_not_rewound(models):
+    assert not eager(models, "-kv --local_global_attention [8]").engine.facts.rewind
 
 
 def test_layers_left_unquantised_are_counted(models):

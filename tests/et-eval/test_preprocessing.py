@@ -56,6 +56,7 @@ def test_equal_to_transformers(tmp_path, kind, options):
         ({"image_mean": None}, "lacks the setting 'image_mean'"),
         ({"do_normalize": "false"}, "do_normalize must be true or false"),
         ({"image_std": [1, 2]}, "is bad"),
+        ({"image_mean": [None, 0, 0]}, "must be numbers"),
         ({"image_processor_type": "Gemma3ImageProcessor"}, "names Gemma3ImageProcessor"),
     ],
 )

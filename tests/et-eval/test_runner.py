@@ -66,13 +66,14 @@ def test_runner_generates_what_the_module_does(models, llama2c, form):
     by_runner = 0
     for text in [*PROMPTS, *(f"{a} {b}" for a in PROMPTS for b in PROMPTS)]:
         prompt, want, used = model.tokenizer.encode(text), state(model, 2), state(model, 2)
-        list(generate(Cursor(model.engine), prompt, want))
-        got = model.generate(prompt, used, Sampling())
+        list(generate(cursor := Cursor(model.engine), prompt, want))
+        got, tokens_run = model.generate(prompt, used, Sampling())
         assert got.lstrip(" ") == want.text.lstrip(" ")
         if not used.tokens and got.strip():
             by_runner += 1
+            assert tokens_run == cursor.tokens_run
             stop = got.strip()[-1]
-            cut = model.generate(prompt, state(model, 9, [stop]), Sampling())
+            cut, _ = model.generate(prompt, state(model, 9, [stop]), Sampling())
             assert cut == got[: got.index(stop)]
     # A random model often picks half a character, which only the module API can return.
     assert by_runner >= 2

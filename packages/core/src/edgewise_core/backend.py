@@ -27,9 +27,9 @@ class Model:
     notices: Sequence[str] = ()
     """What the user should be told once, such as why a slower path was taken. A list may grow
     while the model runs."""
-    generate: Callable[[Sequence[int], Decoding, Sampling], str] | None = None
+    generate: Callable[[Sequence[int], Decoding, Sampling], tuple[str, int]] | None = None
     """The runtime's own loop, to use instead of the engine: from a prompt's ids and the rules in
-    an unused state, to the text before the first stop."""
+    an unused state, to the text before the first stop and the number of tokens that it ran."""
     gallery: Gallery | None = None
     """Where an engine with `facts.pictures` finds their rows."""
     spell_picture: Callable[[Size], str] | None = None

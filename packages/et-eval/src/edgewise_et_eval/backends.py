@@ -95,8 +95,10 @@ class EagerBackend:
         return list(dict.fromkeys([*weights, *tokenizer, *self.file_flags.values()]))
 
     def memory(self) -> int:
-        # 16-bit weights become float32, beside the checkpoint and any quantised copy.
-        return 2 * _TORCH_BYTES + 5 * _size(self.files())
+        # 16-bit weights become float32, beside the checkpoint and any quantised and expanded copy.
+        # Tracing and quantising a graph make further copies.
+        traced = any(flag.startswith("--pt2e_quantize") for flag in self.flags)
+        return 2 * _TORCH_BYTES + (14 if traced else 6) * _size(self.files())
 
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.eager import load

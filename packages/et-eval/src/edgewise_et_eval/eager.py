@@ -1,6 +1,5 @@
-"""The model as ExecuTorch's exporter prepares it: after source transforms, or PT2E quantisation."""
+"""Running a model before export: after its source transforms, or as a quantised graph."""
 
-import json
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -8,27 +7,27 @@ from typing import Any
 
 import torch
 from executorch.examples.models.llama import export_llama_lib
-from executorch.examples.models.llama.model_args import ModelArgs
-from executorch.extension.llm.export.config.llm_config import LlmConfig
+from executorch.examples.models.llama.attention import SDPA
 
 from edgewise_core.backend import Model
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
-from edgewise_core.files import read_json_object, staged
+from edgewise_core.files import staged
 from edgewise_et_eval.backends import EagerBackend
 from edgewise_et_eval.embedder import Embedder, Encoder, Sight
-from edgewise_et_eval.huggingface import DEFAULT_LENGTH, Converted, convert
+from edgewise_et_eval.expansion import expand_weights
 from edgewise_et_eval.image_encoder import ImageEncoder, to_8_bits
 from edgewise_et_eval.program import choose_device, finish, module_callee, program_callee
+from edgewise_et_eval.source_transforms import omissions, parse_flags, prepare
 
 
 def load(backend: EagerBackend, threads: int) -> Model:
     torch.set_num_threads(threads)
-    args = _parse(backend)
+    args = parse_flags(backend)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            manager, config, names, encoder = _prepare(backend, args, Path(scratch))
+            manager, config, names, encoder = prepare(backend, args, Path(scratch))
         model = manager.model.eval()
-        notices = _omissions(model, args, names)
+        notices = omissions(model, args, names)
         if backend.save_to:
             state = {name: t for name, t in model.state_dict().items() if "kv_cache" not in name}
             with staged(Path(backend.save_to)) as path:
@@ -57,11 +56,16 @@ def load(backend: EagerBackend, threads: int) -> Model:
         callee = program_callee(manager._export(manager.pre_autograd_graph_module), device, context)
     else:
         module = manager.pre_autograd_graph_module if quantizers else model.to(device)
+        plain_cache = not (args.use_attention_sink or _rings(model))
+        for part in module.modules():
+            if plain_cache and type(part) is SDPA:
+                part.register_forward_pre_hook(_attend_to_held_tokens)
 
         embedder = None
         if encoder and not quantizers:  # a traced graph has its token table inside
             encoder = to_8_bits(encoder) if args.quantization_mode else encoder
-            embedder = _embedder(backend, model, encoder.to(device), device)
+            expand_weights(encoder.to(device))
+            embedder = _embedder(backend, model, encoder, device)
 
         def call(tensors: list[torch.Tensor]) -> Any:
             options = [{"input_pos": position} for position in tensors[1:]]
@@ -73,7 +77,14 @@ def load(backend: EagerBackend, threads: int) -> Model:
         inputs = [(shape, torch.int64) for shape in shapes[: 1 + args.use_kv_cache]]
         quantised = bool(quantizers or args.quantization_mode or args.embedding_quantize)
         callee = module_callee(
-            module, call, inputs, context, device, quantised=quantised, embedder=embedder
+            module,
+            call,
+            inputs,
+            context,
+            device,
+            quantised=quantised,
+            plain_cache=plain_cache,
+            embedder=embedder,
         )
     settings = {
         "stage": "graph" if quantizers else "eager",
@@ -90,6 +101,13 @@ def load(backend: EagerBackend, threads: int) -> Model:
     )
 
 
+def _attend_to_held_tokens(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Upstream works through the whole cache, and then masks all that lies ahead."""
+    start, queries, keys, values, batch, count, mask = inputs
+    end = int(start[0]) + count
+    return start, queries, keys[:, :, :end], values[:, :, :end], batch, count, mask[:, :end]
+
+
 def _embedder(backend: EagerBackend, model: Any, encoder: ImageEncoder, device: str) -> Embedder:
     return Embedder(
         lambda tokens: model.tok_embeddings(tokens.to(device)),
@@ -104,109 +122,14 @@ def _embedder(backend: EagerBackend, model: Any, encoder: ImageEncoder, device: 
     )
 
 
-def _parse(backend: EagerBackend) -> Any:
-    def refuse(message: str) -> None:
-        raise UsageError(f"ExecuTorch's exporter refuses an option: {message}")
-
-    parser = export_llama_lib.build_args_parser()
-    parser.error = refuse
-    parser.set_defaults(max_context_length=0, generate_full_logits=True)
-    files = [word for flag, path in backend.file_flags.items() for word in (flag, str(path))]
-    args = parser.parse_args([*backend.flags, *files])
-    if args.calibration_seq_length:
-        args.tokenizer_path = str(backend.tokenizer)
-    return args
-
-
-def _prepare(
-    backend: EagerBackend, args: Any, scratch: Path
-) -> tuple[Any, Any, list[str], ImageEncoder | None]:
-    """The export manager, its config, the names of the weights, and any image encoder."""
-    checkpoint, params = scratch / "checkpoint.pth", scratch / "params.json"
-    length = max(backend.max_length or 0, args.max_context_length) or None
-    source: Converted | None = None
-    if backend.params:
-        values = _read_params(backend.params)
-        weights = _read_checkpoint(backend.path)
-        # Upstream takes "int8" or "8da4w" anywhere in the path to mean quantised weights.
-        if any(name.endswith(".scales") for name in weights):
-            checkpoint = backend.path
-        else:
-            checkpoint.symlink_to(backend.path)
-    else:
-        source = convert(backend.path, length)
-        values, weights, length = source.params, source.weights, source.length
-        torch.save(weights, checkpoint)
-    params.write_text(json.dumps(values), encoding="utf-8")
-    args.checkpoint, args.params = str(checkpoint), str(params)
-    args.max_context_length = length or DEFAULT_LENGTH
-    args.max_seq_length = backend.max_length or args.max_context_length
-    config = LlmConfig.from_args(args)
-    manager = export_llama_lib._prepare_for_llama_export(config)
-    if source:
-        source.set_rope(manager.model)
-        for index in source.unrotated:
-            manager.model.layers[index].attention.rope = _NoRotation()
-    return manager, config, list(weights), source.encoder if source else None
-
-
-class _NoRotation(torch.nn.Module):  # type: ignore[misc]
-    def forward(self, queries: Any, keys: Any, *_: Any) -> tuple[Any, Any]:
-        return queries, keys
-
-
-def _read_params(path: Path) -> dict[str, Any]:
-    values = read_json_object(path)
-    for name, value in values.items():
-        # Upstream would take "false" for true.
-        if isinstance(value, str) and isinstance(getattr(ModelArgs, name, None), int | float):
-            raise ModelError(f'In {path}, {name} is the text "{value}". Remove the quotes.')
-    return values
-
-
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        weights = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-        return dict(weights.get("model", weights))
-    except Exception as error:  # zip, pickle and torch's own errors
-        raise ModelError(
-            f"{path} is not a whole checkpoint of tensors, as torch.save(model.state_dict()) "
-            "writes. For safetensors, give the model's folder with --model."
-        ) from error
-
-
-def _omissions(model: Any, args: Any, names: list[str]) -> list[str]:
-    """What upstream leaves out without a word."""
-    notices = []
-    used = {name.rpartition(".")[0] for name in model.state_dict()}
-    kept = set(model.state_dict())
-    unused = [
-        name
-        for name in names
-        if name.startswith("layers.")
-        and (name.rpartition(".")[0] not in used if name.endswith(".weight") else name not in kept)
-        and name.endswith((".weight", ".bias"))
-    ]
-    if unused:
-        notices.append(
-            f"{len(unused)} of the checkpoint's weights, such as {unused[0]}, have no place in "
-            "the model that the params describe, and are left out. Check --params."
-        )
-    if args.quantization_mode == "8da4w":
-        linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-        if floats := sum(not hasattr(linear.weight, "qdata") for linear in linears):
-            notices.append(
-                f"{floats} of {len(linears)} linear layers are not quantised, here or in an "
-                f"export, as groups of {args.group_size or 128} do not divide their width. "
-                "Give -G a size that does, such as 32."
-            )
-    return notices
+def _rings(model: Any) -> list[Any]:
+    return [module for module in model.modules() if getattr(module, "is_ring_buffer", False)]
 
 
 def _widest_call(model: Any, args: Any, *, traced: bool) -> int:
     if args.use_kv_cache and not args.enable_dynamic_shape:
         return 1
     # A ring cache holds two windows, as `probes.prove` expects of the widest call.
-    rings = [2 * m.window_size for m in model.modules() if getattr(m, "is_ring_buffer", False)]
+    rings = [2 * ring.window_size for ring in _rings(model)]
     widest: int = min([args.max_seq_length - (traced and args.enable_dynamic_shape), *rings])
     return widest

@@ -25,6 +25,8 @@ class Callee:
     """The largest shape and the type of each input. Shapes do not say which sizes can vary."""
     context_length: int
     quantised: bool = False
+    plain_cache: bool = False
+    """True when the cache is known to have a slot for every position, so that it never wraps."""
     embedder: Embedder | None = None
     """For a model whose decoder takes embeddings. `run` includes it."""
 

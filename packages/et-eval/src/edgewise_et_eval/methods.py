@@ -8,7 +8,7 @@ import torch
 from edgewise_core.errors import ModelError
 from edgewise_et_eval.embedder import Embedder, Encoder, Sight
 from edgewise_et_eval.engine import Callee
-from edgewise_et_eval.runtime import PteFile
+from edgewise_et_eval.runtime import PLAIN_CACHE, PteFile
 
 # ExecuTorch's present names, then those that it had before 1.0.
 _DECODERS = ("text_decoder", "text_model")
@@ -50,6 +50,7 @@ def callee_of(file: PteFile, fallback_context: int | None, sight: Sight) -> Call
         inputs=inputs,
         context_length=context,
         quantised=file.quantised,
+        plain_cache=file.metadata.get(PLAIN_CACHE) == [1],
         embedder=embedder,
     )
     if context < 2:

@@ -34,9 +34,9 @@ class Flag:
         return self.spellings[0].lstrip("-").replace("-", "_")
 
     def option(self) -> Any:
-        kind = {"type": self.type} if self.type else {"is_flag": True}
-        shown = {"help": self.help, "hidden": not self.help}
-        return click.option(*self.spellings, self.name, **shown, **kind)
+        kind: dict[str, Any] = {"type": self.type} if self.type else {"is_flag": True}
+        kind |= {"help": self.help, "hidden": not self.help}
+        return click.option(*self.spellings, self.name, **kind)
 
 
 def _hidden(kind: Any, *flags: str) -> list[Flag]:

@@ -64,6 +64,8 @@ class _Normalising:
         if settings.get("do_normalize", True):
             self._levels -= np.array(settings["image_mean"], np.float32).reshape(-1, 1)
             self._levels /= np.array(settings["image_std"], np.float32).reshape(-1, 1)
+        if not np.isfinite(self._levels).all():
+            raise ValueError("image_mean and image_std must be numbers, and image_std not 0")
 
     def pixels(self, tile: Image.Image) -> np.ndarray:
         return np.stack([self._levels[n].take(band) for n, band in enumerate(tile.split())])

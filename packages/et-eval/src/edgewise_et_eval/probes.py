@@ -33,7 +33,8 @@ def prove(engine: CalleeEngine) -> list[str]:
         check_row(engine.forward(probe_tokens(facts, 1, seed=0), 0, 1)[0])
         return ["The model has no KV cache, so every call runs its whole text again."]
     context, safe_call = engine.callee.context_length, _safe_call(engine)
-    kept = max(1, min(math.isqrt(context), context // 4))
+    plain = engine.callee.plain_cache
+    kept = max(1, min(4 if plain else math.isqrt(context), context // 4))
 
     def run(count: int, start: int, seed: int) -> Logits:
         tokens = probe_tokens(facts, count, seed)
@@ -50,15 +51,16 @@ def prove(engine: CalleeEngine) -> list[str]:
     # A ring buffer of unknown size may wrap anywhere in the context, and filling it would take
     # seconds. One token at every `kept`th position lands on a kept slot of any ring that is
     # larger than that, and a short dense run wraps the smallest ones.
-    dense, last = min(20, context - kept), engine.last_start
+    dense, last = min(4 if plain else 20, context - kept), engine.last_start
+    sparse = [] if plain else range(kept + dense, last, max(kept - 1, engine.min_call))
     try:
         run(kept, 0, seed=0)
-        plain = look_back()
+        before = look_back()
         run(kept, 0, seed=0)
         run(dense, kept, seed=2)
-        for position in [*range(kept + dense, last, max(kept - 1, engine.min_call)), last]:
+        for position in [*sparse, last]:
             run(1, position, seed=position)
-        rewinds = np.array_equal(plain, look_back())
+        rewinds = np.array_equal(before, look_back())
     except ModelError:
         rewinds = False  # it refuses gaps or going back
     restarts = np.array_equal(first, run(1, 0, seed=3))

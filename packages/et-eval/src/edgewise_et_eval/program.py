@@ -15,6 +15,7 @@ from edgewise_et_eval.backends import ProgramBackend
 from edgewise_et_eval.device_tokenizer import read_tokenizer
 from edgewise_et_eval.embedder import Embedder
 from edgewise_et_eval.engine import Callee, CalleeEngine
+from edgewise_et_eval.expansion import expand_weights
 from edgewise_et_eval.huggingface import DEFAULT_LENGTH
 from edgewise_et_eval.probes import prove
 from edgewise_et_eval.vocabulary import fit
@@ -37,8 +38,10 @@ def module_callee(
     device: str,
     *,
     quantised: bool,
+    plain_cache: bool = False,
     embedder: Embedder | None = None,
 ) -> Callee:
+    expand_weights(module)
     states = [
         (buffer, buffer.clone())
         for name, buffer in module.named_buffers()
@@ -66,6 +69,7 @@ def module_callee(
         inputs=inputs,
         context_length=context_length,
         quantised=quantised,
+        plain_cache=plain_cache,
         embedder=embedder,
     )
 

@@ -34,21 +34,24 @@ class RunnerLoop:
         marks = tokenizer.vocabulary.special_ids | tokenizer.stop_ids
         self._marks = {tokenizer.decode([id_], special=True): id_ for id_ in marks}
 
-    def __call__(self, prompt: Sequence[int], state: Decoding, sampling: Sampling) -> str:
+    def __call__(
+        self, prompt: Sequence[int], state: Decoding, sampling: Sampling
+    ) -> tuple[str, int]:
         if sampling.top_k or sampling.top_p < 1 or sampling.min_p:
             raise UsageError(
                 "ExecuTorch's runner samples by temperature alone. Drop top_k, top_p and min_p, "
                 "or --runner."
             )
+        self._tokens_run = 0
         text = self._from_runner(list(prompt), state, sampling.temperature)
         if text is None:
             self._notify(
                 "The runner's Python bindings cannot carry some of these generations, so those "
                 "ran on the same file through the module API."
             )
-            list(generate(Cursor(self._engine), prompt, state))
-            return state.text
-        return text
+            list(generate(cursor := Cursor(self._engine), prompt, state))
+            return state.text, self._tokens_run + cursor.tokens_run
+        return text, self._tokens_run
 
     @functools.cached_property
     def _runner(self) -> Any:
@@ -69,9 +72,11 @@ class RunnerLoop:
         if self._longest is not None and len(prompt) > self._longest:
             return None
         text, done = "", not state.budget
+        self._tokens_run = len(prompt) - 1  # and one more is run for each piece
 
         def take(piece: str) -> None:
             nonlocal text, done
+            self._tokens_run += 1
             mark = self._marks.get(piece)
             if not done and mark is None:
                 text += piece

@@ -24,6 +24,8 @@ _TYPES = {
     6: torch.float32,
     15: torch.bfloat16,
 }
+PLAIN_CACHE = "has_plain_kv_cache"
+"""The method by which et-export says that a file's cache is no ring buffer."""
 _METADATA = ("get_max_context_len", "get_max_seq_len", "get_bos_id", "get_eos_id", "get_eos_ids")
 
 
@@ -100,7 +102,7 @@ class PteFile:
             self.methods = sorted(self._module.method_names())
             self.metadata = {
                 name: _integers(self._module.run_method(name, []))
-                for name in _METADATA
+                for name in (*_METADATA, PLAIN_CACHE)
                 if name in self.methods
             }
 

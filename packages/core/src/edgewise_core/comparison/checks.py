@@ -6,9 +6,10 @@ from os.path import commonprefix
 
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import ModelError
+from edgewise_core.evaluation.requests import texts_of
 from edgewise_core.evaluation.runner import Runner
 from edgewise_core.evaluation.session import Text
-from edgewise_core.evaluation.work import Work, texts_of
+from edgewise_core.evaluation.work import Work
 from edgewise_core.tokenizer import Tokenizer
 
 _TEXTS, _CHARACTERS = 200, 2000

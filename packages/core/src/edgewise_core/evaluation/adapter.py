@@ -11,8 +11,9 @@ from edgewise_core.backend import Backend
 from edgewise_core.chat import Message
 from edgewise_core.errors import UsageError
 from edgewise_core.evaluation.jobs import run_works
+from edgewise_core.evaluation.requests import chat_of, prepare
 from edgewise_core.evaluation.runner import Runner
-from edgewise_core.evaluation.work import Windows, chat_of, prepare
+from edgewise_core.evaluation.work import Windows
 
 _log = logging.getLogger("edgewise")
 

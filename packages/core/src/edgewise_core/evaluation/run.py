@@ -77,8 +77,9 @@ def evaluate(backend: Backend, options: Options) -> Results:
         # The model loads while lm-eval is imported.
         runner.start()
         from edgewise_core.evaluation.jobs import run_works
+        from edgewise_core.evaluation.requests import chat_of, prepare
         from edgewise_core.evaluation.tasks import Tasks
-        from edgewise_core.evaluation.work import Windows, chat_of, prepare
+        from edgewise_core.evaluation.work import Windows
 
         reference = None
         if options.reference is not None:

@@ -172,7 +172,8 @@ def continue_prompt(stem: Stem, prompt: Prompt) -> bytes:
     )
     if _model.generate is not None:
         _walker.enter(())
-        text = _model.generate(prompt.tokens.tolist(), state, prompt.sampling)
+        text, tokens_run = _model.generate(prompt.tokens.tolist(), state, prompt.sampling)
+        _walker.cursor.tokens_run += tokens_run
     else:
         start = _walker.enter(stem)
         list(generate(_walker.cursor, prompt.tokens[start:].tolist(), state, start))

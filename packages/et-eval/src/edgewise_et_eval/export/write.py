@@ -21,7 +21,7 @@ from edgewise_et_eval.huggingface import Converted, convert
 from edgewise_et_eval.methods import callee_of
 from edgewise_et_eval.preprocessing import read_preprocessor
 from edgewise_et_eval.probes import prove
-from edgewise_et_eval.runtime import PteFile
+from edgewise_et_eval.runtime import PLAIN_CACHE, PteFile
 from edgewise_et_eval.vocabulary import own_tokenizer_folder
 
 
@@ -56,6 +56,7 @@ def export(
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
+        PLAIN_CACHE: True,
     }
     recipe = Recipe(
         group_size=group_size,
