@@ -106,7 +106,8 @@ def report(name, job, sizes):
     runs = [[job(size) for _ in range(args.repeats)] for size in sizes]
     medians = [statistics.median(run.seconds for run in some) for some in runs]
     cells = [name, *(f"{seconds:.{1 + (seconds < 1)}f}" for seconds in medians)]
-    cells += [f"{runs[1][0].peak_mb:.0f}", getattr(runs[1][0], "scoring", "")]
+    large = runs[1][0]
+    cells += [f"{large.peak_mb:.0f}" if large.peak_mb else "", getattr(large, "scoring", "")]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 

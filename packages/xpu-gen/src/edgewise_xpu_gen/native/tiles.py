@@ -19,7 +19,6 @@ from edgewise_xpu_gen.native.simd import (
     COUNT,
     F16,
     F32,
-    FLOATS,
     I8,
     I16,
     I32,
@@ -70,8 +69,18 @@ def _at(b: Builder, base: Value, index: Value | int, stride: Value | int) -> Val
     return b.add(base, b.mul(index, stride))
 
 
-def _zeros(b: Builder, kind: Any, count: int) -> list[Value]:
-    return [cgutils.alloca_once_value(b, filled(kind, 0)) for _ in range(count)]
+def _zeros(b: Builder, rows: int) -> dict[int, list[Value]]:
+    """A total for each row of input, by the first of the tile's rows that it covers."""
+    return {
+        first: [cgutils.alloca_once_value(b, filled(_FLOATS, 0)) for _ in range(rows)]
+        for first in range(0, TILE, _LANES)
+    }
+
+
+def _write_totals(b: Builder, totals: dict[int, list[Value]], out: Value, stride: Value) -> None:
+    for first, row_totals in totals.items():
+        for row, total in enumerate(row_totals):
+            write(b, _at(b, out, row, stride), b.load(total), 4 * first)
 
 
 def _dot(b: Builder, bits: int, sums: Value, codes: Value, inputs: Value) -> Value:
@@ -125,7 +134,7 @@ def _integer_tile(bits: int) -> Callable[..., None]:
     def emit(b: Builder, *arguments: Value) -> None:
         rows, x, x_stride, tile, groups, out, out_stride, ahead, ahead_step = arguments
         for count in _cases(b, rows, INTEGER_ROWS):
-            totals = {first: _zeros(b, _FLOATS, count) for first in range(0, TILE, _LANES)}
+            totals = _zeros(b, count)
             starts = [_at(b, x, row, x_stride) for row in range(count)]
             with cgutils.for_range(b, groups) as loop:
                 for line in range(0, BLOCK_BYTES[bits], 64):
@@ -134,9 +143,7 @@ def _integer_tile(bits: int) -> Callable[..., None]:
                 inputs = [_at(b, start, loop.index, QUANTISED_BYTES) for start in starts]
                 for first in range(0, TILE, 2 * _LANES):
                     _group(b, bits, block, inputs, {i: totals[i] for i in (first, first + _LANES)})
-            for first, row_totals in totals.items():
-                for row, total in enumerate(row_totals):
-                    write(b, _at(b, out, row, out_stride), b.load(total), 4 * first)
+            _write_totals(b, totals, out, out_stride)
 
     return emit
 
@@ -145,18 +152,22 @@ def _float_tile(size: int) -> Callable[..., None]:
     def emit(b: Builder, *arguments: Value) -> None:
         rows, x, x_stride, tile, columns, out, out_stride = arguments
         for count in _cases(b, rows, FLOAT_ROWS):
-            totals = _zeros(b, FLOATS, count)
+            totals = _zeros(b, count)
             starts = [_at(b, x, row, x_stride) for row in range(count)]
             with cgutils.for_range(b, columns) as loop:
                 at = _at(b, tile, loop.index, size * TILE)
                 fetch(b, at, AHEAD)
-                column = read(b, at, FLOATS if size == 4 else ir.VectorType(F16, TILE))
-                column = column if size == 4 else b.fpext(column, FLOATS)
-                for start, total in zip(starts, totals, strict=True):
-                    value = spread(b, read(b, _at(b, start, loop.index, 4), F32))
-                    b.store(fma(b, value, column, b.load(total)), total)
-            for row, total in enumerate(totals):
-                write(b, _at(b, out, row, out_stride), b.load(total))
+                values = [
+                    spread(b, read(b, _at(b, start, loop.index, 4), F32), _LANES)
+                    for start in starts
+                ]
+                # One register of the column at a time, or AVX2's sixteen would not be enough.
+                for first, row_totals in totals.items():
+                    column = read(b, at, _FLOATS if size == 4 else _HALVES, size * first)
+                    column = column if size == 4 else b.fpext(column, _FLOATS)
+                    for value, total in zip(values, row_totals, strict=True):
+                        b.store(fma(b, value, column, b.load(total)), total)
+            _write_totals(b, totals, out, out_stride)
 
     return emit
 
