@@ -37,17 +37,19 @@ def test_float32_matches_transformers(models):
 def test_quantised_beside_another_models_files(tmp_path):
     source = save_tiny_model(tmp_path / "source", "qwen2", num_hidden_layers=3)
     (tmp_path / "config.json").write_text("{}")
-    result = run(source, "-o", tmp_path / "m.pte", "--max-length", CONTEXT, "--logits", "LAST")
-    assert result.exit_code == 0
+    options = ["--max-length", CONTEXT, "--logits", "LAST", "--quantize-embedding"]
+    result = run(source, "-o", tmp_path / "m.pte", *options)
+    assert (result.exit_code, result.stdout) == (0, "")
     assert "groups of 32" in result.stderr
     assert (tmp_path / "config.json").read_text() == "{}"
     backend = open_file(tmp_path / "m.pte")
     assert backend.tokenizer == tmp_path / "m.tokenizer" / "tokenizer.json"
 
     assert PteFile(backend.path).quantised
+    assert b"embedding_byte" in backend.path.read_bytes()
     engine, tokens = backend.load(1).engine, list(range(10, 50))
     assert (engine.facts.all_rows, engine.facts.rewind) == (False, True)
-    flags = ("-kv", "-qmode=8da4w", "-G=32")
+    flags = ("-kv", "-qmode=8da4w", "-G=32", "-E=8,0")
     eager = EagerBackend(path=source, tokenizer=tokenizer_files(source)[0], flags=flags).load(1)
     got = all_logits(engine, tokens)
     from_eager = kl_divergence(all_logits(eager.engine, tokens), got).mean()

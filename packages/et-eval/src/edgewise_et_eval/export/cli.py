@@ -29,6 +29,7 @@ from edgewise_core.worker import native_output
     help="8-bit dynamic activations and 4-bit weights, or float32.",
 )
 @click.option("-G", "--group-size", type=int, help="Weights to a scale.  [default: 32]")
+@click.option("--quantize-embedding", is_flag=True, help="Store the embedding table in 8 bits.")
 @click.option(
     "--max-length",
     type=click.IntRange(8),

@@ -4,8 +4,10 @@ ExecuTorch traces a graph about ten times on its way to a file, so its time grow
 of layers. All layers have the same graph: one is lowered, and linked once for each layer's weights.
 """
 
+import contextlib
 import copy
 import dataclasses
+import io
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +16,10 @@ from executorch.backends.xnnpack.operators.node_visitor import NodeVisitor
 from executorch.examples.models.llama.llama_transformer import construct_transformer
 from executorch.examples.models.llama.model_args import ModelArgs
 from executorch.examples.models.llama.source_transformation import custom_kv_cache, sdpa
-from executorch.examples.models.llama.source_transformation.quantize import quantize
+from executorch.examples.models.llama.source_transformation.quantize import (
+    get_quant_embedding_transform,
+    quantize,
+)
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.extension.llm.export.builder import LLMEdgeManager
@@ -30,6 +35,7 @@ from edgewise_et_eval.image_encoder import ImageEncoder, to_8_bits
 class Recipe:
     group_size: int | None
     """Of 8da4w weights; None keeps float32."""
+    quantize_embedding: bool
     max_call: int
     all_rows: bool
     metadata: Mapping[str, Any]
@@ -159,6 +165,9 @@ def _one_layer_model(source: Converted, args: Any, recipe: Recipe) -> Any:
     model.load_state_dict(weights, assign=True, strict=False)
     source.set_rope(model)
     model = sdpa.replace_sdpa_with_custom_op(_quantized(model, recipe))
+    if recipe.quantize_embedding:
+        with contextlib.redirect_stdout(io.StringIO()):
+            model = get_quant_embedding_transform("8,0")(model)
     return custom_kv_cache.replace_kv_cache_with_custom_kv_cache(model)
 
 

@@ -31,6 +31,7 @@ def export(
     *,
     quantize: str = "8da4w",
     group_size: int | None = None,
+    quantize_embedding: bool = False,
     max_length: int | None = None,
     max_call: int | None = None,
     logits: str = "all",
@@ -60,6 +61,7 @@ def export(
     }
     recipe = Recipe(
         group_size=group_size,
+        quantize_embedding=quantize_embedding,
         max_call=max_call,
         all_rows=logits == "all",
         metadata={name: value for name, value in metadata.items() if value is not None},
@@ -78,18 +80,24 @@ def export(
             lower(source, recipe, step).write_to_file(file)
         prove(CalleeEngine(callee_of(PteFile(path), None, Sight(folder=folder))))
     beside = _copy_tokenizer(tokenizer_files(folder), output)
-    origin = source_name(model)
-    write_record(output, source=origin, quantize=quantize, group_size=group_size)
-    tell(
-        f"The decoder's linear layers have 4-bit weights in groups of {group_size}; the embedding "
-        "table and the norms are float32."
-        if group_size
-        else "All weights are float32."
-    )
-    if group_size and source.encoder:
-        tell("The image encoder's linear layers have 8-bit weights.")
+    settings = {"group_size": group_size, "quantize_embedding": quantize_embedding}
+    write_record(output, source=source_name(model), quantize=quantize, **settings)
+    tell(_weights_in_words(source, recipe))
     size = output.stat().st_size / 1e6
     tell(f"Wrote {output} ({size:.0f} MB, context {source.length}); its tokenizer is in {beside}.")
+
+
+def _weights_in_words(source: Converted, recipe: Recipe) -> str:
+    kinds = []
+    if recipe.group_size:
+        kinds.append(f"4-bit in the decoder's linear layers, in groups of {recipe.group_size}")
+        kinds += ["8-bit in the image encoder's"] * bool(source.encoder)
+    kinds += ["8-bit in the embedding table"] * recipe.quantize_embedding
+    text = f"Weights are {'; '.join([*kinds, 'float32 elsewhere' if kinds else 'all float32'])}."
+    if recipe.group_size and not recipe.quantize_embedding:
+        spared = 3 * source.weights["tok_embeddings.weight"].numel() / 1e6
+        text += f" --quantize-embedding would save {spared:.0f} MB."
+    return text
 
 
 def _group_size(source: Converted, asked: int | None) -> int:

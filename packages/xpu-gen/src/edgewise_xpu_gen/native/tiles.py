@@ -5,7 +5,6 @@ them, so its result does not depend on the rows beside it.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from llvmlite import ir
 from numba import types
