@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nox
 
-nox.needs_version = ">=2025.2"
+nox.needs_version = ">=2026.12"
 nox.options.default_venv_backend = "uv|venv"
 nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "types", "tests", "ipex", "packaging"]
@@ -40,7 +40,7 @@ def group(package, name):
     return PROJECTS[package].get("dependency-groups", {}).get(name, [])
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def demo(session):
     """Fetch a small model, export it to MNN at 4 bits, and compare that with its source."""
     install(session, "./packages/mnn-eval[export,reference]")
@@ -51,7 +51,7 @@ def demo(session):
     session.run("mnn-eval", "-m", model, "-d", "edgewise_quick", "--reference", *outputs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 @nox.parametrize("package", list(PROJECTS), ids=list(PROJECTS))
 def tests(session, package):
     """Test one package, installed alone."""
@@ -59,7 +59,7 @@ def tests(session, package):
     session.run("pytest", f"tests/{package}", "-m", "not system and not large", *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def system(session):
     """The tests that need more than Python: Chromium, and `unshare` and `ip` on Linux."""
     install(session, with_extras("core"), "pytest", "hypothesis", *group("core", "test"))
@@ -73,7 +73,7 @@ def large(session):
     session.run("pytest", "tests/et-eval", "-m", "large", *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def ipex(session):
     """Test xpu-gen's ipex-llm engine, among the old libraries that it needs."""
     requirements = ["-r", "tests/xpu-gen-ipex/requirements.txt", "./packages/xpu-gen"]
@@ -81,21 +81,21 @@ def ipex(session):
     session.run("pytest", "tests/xpu-gen-ipex", *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def packaging(session):
     """Install the packages as users do: from wheels and from a git URL, with pip and with uv."""
     install(session, "pytest", "hypothesis", "nox", "pip", "uv")
     session.run("pytest", "tests/packaging", *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def lint(session):
     install(session, "ruff")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 def types(session):
     install(session, "mypy", *map(with_extras, PROJECTS))
     session.run("mypy", *(f"packages/{package}/src" for package in PROJECTS))

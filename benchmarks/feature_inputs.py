@@ -31,7 +31,8 @@ FORMS = {
     "full logits": f"{_CACHED} --generate_full_logits",
     "last logits": _CACHED,
     "one token a call": f"{_CACHED} --disable_dynamic_shape",
-    "sliding window": f"{_CACHED} --generate_full_logits --local_global_attention [128]",
+    "sliding window": f"{_CACHED} --generate_full_logits --local_global_attention [32] "
+    "--max_seq_length 64",
     "no KV cache": "--generate_full_logits",
 }
 

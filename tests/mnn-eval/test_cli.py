@@ -42,11 +42,16 @@ def test_the_function_gives_the_commands_results(exported, mnn_eval):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"limit": 0}, "--limit"), ({"limt": 3}, "--limit"), ({"max_kl": 0.1}, "run mnn-eval")],
+    [
+        ({"limit": 0}, "--limit"),
+        ({"limt": 3}, "--limit"),
+        ({"max_kl": 0.1}, "run mnn-eval"),
+        ({"tasks": []}, "one task"),
+    ],
 )
 def test_the_function_ignores_no_option(options, words):
     with pytest.raises(UsageError, match=words):
-        evaluate("model", "edgewise_quick", **options)
+        evaluate("model", **{"tasks": "edgewise_quick", **options})
 
 
 def test_help_imports_nothing_heavy():

@@ -74,10 +74,10 @@ def check_header(path: Path, kind: str) -> None:
     elif magic == b"eh00":
         expected = max(sizes[0], sizes[1] + sizes[2] if length >= 32 else 0)
     else:
-        return
-    if (size := path.stat().st_size) < expected:
+        expected = 0
+    if (size := path.stat().st_size) < (expected := max(expected, len(head))):
         raise ModelError(
-            f"{path} is cut short: it has {size:,} of its {expected:,} bytes. "
+            f"{path} is cut short: it has {size:,} of at least {expected:,} bytes. "
             "Copy or export it again."
         )
 

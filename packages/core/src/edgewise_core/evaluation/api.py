@@ -25,6 +25,8 @@ def evaluate_as(
         raise UsageError(
             f"evaluate() writes and gates nothing. For {min(unused)}, run {command.name}."
         )
+    if not given["tasks"]:  # the parser would take the default ones
+        raise UsageError("Name at least one task, such as edgewise_quick.")
     no_telemetry()
     from edgewise_core.evaluation.run import evaluate
 
