@@ -65,7 +65,8 @@ class ProgramBackend:
         return [self.path, *tokenizer_files(self.tokenizer)]
 
     def memory(self) -> int:
-        return 2 * _TORCH_BYTES + 3 * _size([self.path])
+        # Weights stored in a byte each are expanded to four more.
+        return 2 * _TORCH_BYTES + 7 * _size([self.path])
 
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.program import load
