@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.errors import EdgewiseError, UsageError
+from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 
 
 def cache_folder(name: str) -> Path:
@@ -38,6 +38,15 @@ def staged(target: Path) -> Iterator[Path]:
         (scratch / target.name).replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def check_length(path: Path, needed: int) -> None:
+    """Runtimes read past a short file's end without a word."""
+    if (size := path.stat().st_size) < needed:
+        raise ModelError(
+            f"{path} is cut short: it has {size:,} bytes and the model needs {needed:,}. "
+            "Copy or export it again."
+        )
 
 
 def file_digest(path: Path) -> bytes:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from edgewise_core.errors import ModelError
+from edgewise_core.files import check_length
 from edgewise_core.worker import native_output
 
 _TYPES = {
@@ -75,11 +76,7 @@ def check_header(path: Path, kind: str) -> None:
         expected = max(sizes[0], sizes[1] + sizes[2] if length >= 32 else 0)
     else:
         expected = 0
-    if (size := path.stat().st_size) < (expected := max(expected, len(head))):
-        raise ModelError(
-            f"{path} is cut short: it has {size:,} of at least {expected:,} bytes. "
-            "Copy or export it again."
-        )
+    check_length(path, max(expected, len(head)))
 
 
 class PteFile:

@@ -6,8 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_core.errors import ModelError
+from edgewise_core.files import check_length
 from edgewise_mnn_eval.config import Layout, place
-from edgewise_mnn_eval.folder import ModelFolder, check_size
+from edgewise_mnn_eval.folder import ModelFolder
+
+
+def check_layout(folder: ModelFolder) -> None:
+    """Before MNN loads: it reads past its own buffer if there are too few scales for the rows."""
+    if (layout := folder.tied) and layout.quant_bit < 16:
+        # The vocabulary is not known yet, but the rows end where the scales begin.
+        bits = 8 * (layout.alpha_offset - layout.weight_offset)
+        Embeddings(folder, max(1, bits // (folder.config["hidden_size"] * layout.quant_bit)))
 
 
 class Embeddings:
@@ -27,7 +36,7 @@ class Embeddings:
         row_bytes = self._width * self._bits // 8
         rows = slice(layout.weight_offset, layout.weight_offset + vocab_size * row_bytes)
         scales = slice(layout.alpha_offset, layout.alpha_offset + layout.alpha_size)
-        check_size(folder.embeddings, max(rows.stop, scales.stop))
+        check_length(folder.embeddings, max(rows.stop, scales.stop))
         data = np.memmap(folder.embeddings, np.uint8, "r").view(np.ndarray)
         self._rows = data[rows].reshape(vocab_size, row_bytes)
         self._scales = data[scales]

@@ -71,16 +71,6 @@ class ModelFolder:
         return list(dict.fromkeys(found))
 
 
-def check_size(path: Path, needed: int) -> None:
-    """MNN reads past a short file's end without a word."""
-    size = path.stat().st_size
-    if size < needed:
-        raise ModelError(
-            f"{path} is cut short: it has {size:,} bytes and the model needs {needed:,}. "
-            "Copy or export it again."
-        )
-
-
 def _config_and_graph(path: Path) -> tuple[Path, str | None]:
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a model's config.json or its folder.")

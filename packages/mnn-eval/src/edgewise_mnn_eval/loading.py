@@ -8,13 +8,14 @@ import numpy as np
 from edgewise_core import tokenizer as tokenizers
 from edgewise_core.backend import Model
 from edgewise_core.errors import EdgewiseError
+from edgewise_core.files import check_length
 from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
 from edgewise_core.worker import native_output
 from edgewise_mnn_eval import tree
 from edgewise_mnn_eval.config import mnn_can_read
-from edgewise_mnn_eval.embeddings import Embeddings
+from edgewise_mnn_eval.embeddings import Embeddings, check_layout
 from edgewise_mnn_eval.engine import MnnEngine
-from edgewise_mnn_eval.folder import ModelFolder, check_size
+from edgewise_mnn_eval.folder import ModelFolder
 from edgewise_mnn_eval.graph import weight_bytes
 from edgewise_mnn_eval.settings import BACKENDS
 from edgewise_mnn_eval.tokenizer import MnnTokenizer, read_header
@@ -23,8 +24,9 @@ MAX_TREE = 384
 
 
 def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
-    check_size(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
+    check_length(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
     read_header(folder)
+    check_layout(folder)
     device = folder.settings["backend_type"]
     if device != "cpu":
         _check_backend(device)
