@@ -100,7 +100,7 @@ def sketch():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from edgewise_core import logits
-    from edgewise_core import sketch as sketches
+    from edgewise_core.scoring import sketch as sketches
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     pages = Path(os.environ["EDGEWISE_DATA_DIR"], "EleutherAI/wikitext_document_level")

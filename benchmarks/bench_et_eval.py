@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 
 import et_images
-from edgewise_core.files import cache_folder
-from edgewise_core.machine import cores
-from edgewise_core.worker import thread_limits
+from edgewise_core.system.files import cache_folder
+from edgewise_core.system.machine import cores
+from edgewise_core.workers.process import thread_limits
 from measure import BIN, compare, run_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

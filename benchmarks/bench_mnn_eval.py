@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from edgewise_core import machine
-from edgewise_core.hub import model_folder
-from edgewise_mnn_eval.export import export
+from edgewise_core.system import machine
+from edgewise_core.system.hub import model_folder
+from edgewise_mnn_eval.export.write import export
 from measure import BIN, compare, run_command
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"

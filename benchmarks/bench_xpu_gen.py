@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from edgewise_core.files import staged
-from edgewise_core.hub import model_folder
+from edgewise_core.system.files import staged
+from edgewise_core.system.hub import model_folder
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_xpu_gen import convert
-from edgewise_xpu_gen.folder import Converted
+from edgewise_xpu_gen.weights.folder import Converted
 from measure import run_command
 from xpu_gen_rivals import NO_TELEMETRY, bandwidth
 

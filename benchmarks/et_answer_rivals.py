@@ -18,8 +18,8 @@ PROMPT = "Describe this image in detail."
 def runner(pte, image, count, threads):
     from executorch.extension.llm import runner as llm
 
-    from edgewise_et_eval.preprocessing import read_preprocessor
-    from edgewise_et_eval.runtime import native
+    from edgewise_et_eval.engine.preprocessing import read_preprocessor
+    from edgewise_et_eval.pte.runtime import native
 
     native()._unsafe_reset_threadpool(threads)
     folder = Path(pte).parent

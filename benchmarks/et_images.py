@@ -6,8 +6,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from edgewise_core.machine import cores
-from edgewise_core.worker import thread_limits
+from edgewise_core.system.machine import cores
+from edgewise_core.workers.process import thread_limits
 from et_answer_rivals import PROMPT
 from measure import BIN, compare, run_command
 

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from edgewise_core.hub import model_folder
+from edgewise_core.system.hub import model_folder
 from measure import BIN, run_command
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -71,7 +71,7 @@ class Inputs:
     def _checkpoint(self):
         import torch
 
-        from edgewise_et_eval.huggingface import convert
+        from edgewise_et_eval.pre_export.huggingface import convert
 
         (folder := self.work / "forms").mkdir(parents=True, exist_ok=True)
         source = convert(model_folder(SMALL), 256)

@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import edgewise_et_eval
 import edgewise_mnn_eval
-from edgewise_core.machine import cores
 from edgewise_core.probes import probe_tokens
+from edgewise_core.system.machine import cores
 from edgewise_core.tokenizer_files import load_tokenizer
-from edgewise_core.worker import Process
+from edgewise_core.workers.process import Process
 from edgewise_et_eval.backends import open_file
 from edgewise_mnn_eval.backend import MnnBackend
 from feature_inputs import LARGE

@@ -9,7 +9,7 @@ import sys
 import time
 
 from edgewise_core.evaluation.options import Options
-from edgewise_core.evaluation.tasks import Tasks
+from edgewise_core.harness.tasks import Tasks
 
 side, source, limit = sys.argv[1:]
 options = Options(tasks=["arc_challenge"], limit=int(limit), fresh=True)
@@ -23,11 +23,11 @@ if side == "hf":
         instances
     )
 else:
-    from edgewise_core.comparison.source import open_source
-    from edgewise_core.comparison.source_backend import SourceBackend
     from edgewise_core.evaluation.jobs import run_works
     from edgewise_core.evaluation.requests import prepare
+    from edgewise_core.evaluation.source_pass import open_source
     from edgewise_core.evaluation.work import Windows
+    from edgewise_core.source.backend import SourceBackend
 
     runner = open_source(SourceBackend(source), options, print)
     work = prepare("arc_challenge", instances, runner, Windows(2048, 2048), seed=0)

@@ -14,10 +14,10 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from edgewise_core.hub import TEXT_FILES, model_folder
-from edgewise_xpu_gen.architectures import Inventory
-from edgewise_xpu_gen.config import parse_config
-from edgewise_xpu_gen.folder import Converted, stored_bytes
+from edgewise_core.system.hub import TEXT_FILES, model_folder
+from edgewise_xpu_gen.model.architectures import Inventory
+from edgewise_xpu_gen.model.config import parse_config
+from edgewise_xpu_gen.weights.folder import Converted, stored_bytes
 from measure import run_command
 from xpu_gen_rivals import bandwidth
 

@@ -13,7 +13,7 @@ from executorch.extension.llm.export.config.llm_config import LlmConfig
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, CLIPImageProcessorPil
 
 from edgewise_et_eval.export.write import export
-from edgewise_et_eval.huggingface import convert
+from edgewise_et_eval.pre_export.huggingface import convert
 from tiny_models import reference_logits, save_tiny_model
 from tiny_vision_models import SIDE, save_llava, save_smolvlm
 

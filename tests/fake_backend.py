@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from edgewise_core import machine
 from edgewise_core.backend import Model
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.engine import Facts
+from edgewise_core.system import machine
 from edgewise_core.testing import FakeEngine
 from tiny_models import CHAT_TEMPLATE
 

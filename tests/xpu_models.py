@@ -112,7 +112,8 @@ def greedy_tokens(model, prompt, count):
 
 def command(name, *arguments, before=""):
     """The command line of a real process, which first runs the Python code `before`."""
-    code = f"{before}\nfrom edgewise_xpu_gen.cli import {name}\n{name}()"
+    module = "weights.cli" if name == "xpu_convert" else "cli"
+    code = f"{before}\nfrom edgewise_xpu_gen.{module} import {name}\n{name}()"
     return [sys.executable, "-c", code, *map(str, arguments)]
 
 

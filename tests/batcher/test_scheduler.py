@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from edgewise_batcher import Request, Sampling, run, stream
 from edgewise_core.cursor import Cursor
-from edgewise_core.decoding import Decoding, generate
 from edgewise_core.engine import Facts
 from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.generation.sequence import Decoding, generate
 from edgewise_core.testing import FakeEngine
 
 FACTS = Facts(vocab_size=6)

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from edgewise_core.evaluation.cluster import private_ray
+from edgewise_core.workers.cluster import private_ray
 from fake_backend import command, fake_eval, fake_model
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"]

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from lm_eval.models.huggingface import HFLM
 
-from edgewise_core.comparison.source_backend import SourceBackend
 from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.evaluation.adapter import EdgewiseLM
+from edgewise_core.source.backend import SourceBackend
 from fake_backend import FakeBackend, fake_model
 from lm_requests import ask
 from tiny_models import save_tiny_model
@@ -108,7 +108,7 @@ def test_generation_settings_are_never_ignored(fake, rules):
 
 
 def test_simple_evaluate_records_the_model(fake):
-    from edgewise_core.evaluation.catalogue import Catalogue
+    from edgewise_core.harness.catalogue import Catalogue
 
     manager = lm_eval.tasks.TaskManager(include_defaults=False)
     manager._index = Catalogue([], print)

@@ -33,7 +33,11 @@ def test_a_run_writes_the_results_and_keeps_the_earlier_file(tmp_path):
 
 
 def test_a_models_text_reaches_a_pipe_whole_and_cannot_steer_a_terminal():
-    run = [sys.executable, "-c", r"from edgewise_core.command import write; write('é\x1b[2J\a')"]
+    run = [
+        sys.executable,
+        "-c",
+        r"from edgewise_core.system.command import write; write('é\x1b[2J\a')",
+    ]
     assert subprocess.run(run, capture_output=True).stdout == "é\x1b[2J\a".encode()
     reader, writer = pty.openpty()
     subprocess.run(run, stdout=writer, check=True)

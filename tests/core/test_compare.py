@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from edgewise_core.cli import edgewise
-from edgewise_core.comparison import charts, verdict
+from edgewise_core.cli.main import edgewise
+from edgewise_core.results import charts, verdict
 
 FIXTURES = Path(__file__).parent / "fixtures"
 INT4, INT8 = (FIXTURES / f"results-1-int{bits}.json" for bits in (4, 8))
@@ -111,6 +111,6 @@ def test_what_sets_runs_apart_is_shown(tmp_path):
 
 
 def test_compare_imports_nothing_heavy():
-    code = "import sys, edgewise_core.comparison.charts; print(*sys.modules)"
+    code = "import sys, edgewise_core.results.charts; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"scipy", "lm_eval", "torch"} & set(loaded)

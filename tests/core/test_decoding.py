@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from edgewise_core.cursor import Cursor
-from edgewise_core.decoding import Decoding, generate
 from edgewise_core.engine import Facts
 from edgewise_core.errors import UsageError
+from edgewise_core.generation.sequence import Decoding, generate
 from edgewise_core.testing import FakeEngine
 from edgewise_core.tokenizer import TextStream
 from tiny_models import VOCAB_SIZE, tiny_tokenizer

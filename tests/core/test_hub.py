@@ -1,6 +1,6 @@
 import time
 
-from edgewise_core import hub
+from edgewise_core.system import hub
 
 
 def test_only_a_download_that_takes_time_draws_a_bar(monkeypatch, capsys, tmp_path):

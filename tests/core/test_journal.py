@@ -13,7 +13,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from edgewise_core.cli import edgewise
+from edgewise_core.cli.main import edgewise
 from edgewise_core.evaluation.adapter import EdgewiseLM
 from edgewise_core.evaluation.journal import Journal
 from fake_backend import FakeBackend, command, fake_eval, fake_model

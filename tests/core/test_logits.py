@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from edgewise_core import logits
 from edgewise_core.errors import ModelError
-from edgewise_core.sketch import sketch, sketched_kl
+from edgewise_core.scoring.sketch import sketch, sketched_kl
 
 
 def rows(seed, count=4, vocab=300, scale=3.0):

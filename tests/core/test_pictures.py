@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from edgewise_core import vision
 from edgewise_core.errors import EdgewiseError
-from edgewise_core.pictures import Picture
+from edgewise_core.vision.gallery import Gallery, Slot, encode_shown
+from edgewise_core.vision.pictures import Picture
 from fake_backend import ByteTokenizer
 
 GREYS = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
@@ -69,10 +69,10 @@ def test_unreadable_pictures(tmp_path):
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.data())
 def test_rows_reach_their_places_however_the_tokens_are_cut(row_counts, data):
     """The byte tokenizer has no token for the mark, like a bare SentencePiece file."""
-    slots = [vision.Slot(n, f"[{'<image>' * rows}]") for n, rows in enumerate(row_counts)]
+    slots = [Slot(n, f"[{'<image>' * rows}]") for n, rows in enumerate(row_counts)]
     pictures = [Picture.of(Image.new("L", (1, 1), n)) for n in range(len(slots))]
-    tokens = np.array(vision.encode(ByteTokenizer(), "a<image>" * len(slots), True, slots))
-    gallery = vision.Gallery(
+    tokens = np.array(encode_shown(ByteTokenizer(), "a<image>" * len(slots), True, slots))
+    gallery = Gallery(
         lambda image, rows: 1000 * (1 + image.getpixel((0, 0))[0]) + np.arange(rows)[:, None]
     )
     gallery.show(list(zip(slots, pictures, strict=True)))

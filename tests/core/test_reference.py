@@ -13,15 +13,15 @@ from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from edgewise_core.cli import edgewise
-from edgewise_core.comparison import verdict
-from edgewise_core.comparison.source_backend import SourceBackend
-from edgewise_core.comparison.transformers_engine import TransformersEngine
+from edgewise_core.cli.main import edgewise
 from edgewise_core.errors import ModelError
-from edgewise_core.evaluation import results as results_file
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.run import evaluate
 from edgewise_core.logits import kl_divergence
+from edgewise_core.results import file as results_file
+from edgewise_core.results import verdict
+from edgewise_core.source.backend import SourceBackend
+from edgewise_core.source.engine import TransformersEngine
 from edgewise_core.testing import check_engine
 from fake_backend import fake_eval, fake_model
 from tiny_models import reference_logits, save_tiny_model, tiny_model
@@ -189,7 +189,7 @@ def test_what_cannot_be_compared_is_refused_before_the_run(world, monkeypatch):
         vocabulary.update({piece: 322 - n for piece, n in vocabulary.items() if n > 2})
         return json.dumps(tokenizer)
 
-    monkeypatch.setattr("edgewise_core.comparison.reference.run_source", pytest.fail)
+    monkeypatch.setattr("edgewise_core.evaluation.reference.run_source", pytest.fail)
     with pytest.raises(ModelError, match="shipped tokenizer is not the source's"):
         compare(world, "source", reference=edited(world, "swapped", "tokenizer.json", reverse))
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.sampling import Sampling
+from edgewise_core.generation.sampling import Sampling
 
 
 def warped(sampling, row):

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import LOGITS_BYTES, Facts
 from edgewise_core.errors import ModelError
-from edgewise_core.planning import Request, plan
 from edgewise_core.probes import rewind_is_exact, tree_is_exact
-from edgewise_core.scoring import Walker
+from edgewise_core.scoring.plan import Request, plan
+from edgewise_core.scoring.walk import Walker
 from edgewise_core.testing import FakeEngine, check_engine
 
 KINDS = [

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from edgewise_core.comparison.statistics import headline, interval
+from edgewise_core.results.statistics import headline, interval
 
 
 def test_means_get_scipys_paired_t_interval():

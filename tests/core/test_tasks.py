@@ -8,9 +8,9 @@ from lm_eval.tasks import TaskManager
 
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_core.evaluation.catalogue import Catalogue
 from edgewise_core.evaluation.options import Options
-from edgewise_core.evaluation.tasks import Tasks
+from edgewise_core.harness.catalogue import Catalogue
+from edgewise_core.harness.tasks import Tasks
 from tiny_models import CHAT_TEMPLATE
 
 CHAT = ChatTemplate(CHAT_TEMPLATE)

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_et_eval.backends import open_file
-from edgewise_et_eval.runtime import check_header
-from edgewise_et_eval.vocabulary import fit
+from edgewise_et_eval.engine.vocabulary import fit
+from edgewise_et_eval.pte.runtime import check_header
 from et_models import write_pte
 from fuzzing import capped, damaged_bytes
 from tiny_models import VOCAB_SIZE

@@ -11,9 +11,9 @@ from executorch.examples.models.llama import export_llama_lib
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_et_eval import original_flags, program
 from edgewise_et_eval.backends import EagerBackend, open_file
 from edgewise_et_eval.cli import et_eval
+from edgewise_et_eval.pre_export import original_flags, program
 from et_models import CONTEXT, reference
 from tiny_models import save_tiny_model
 

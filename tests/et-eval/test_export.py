@@ -12,7 +12,7 @@ from edgewise_core.tokenizer_files import tokenizer_files
 from edgewise_et_eval.backends import EagerBackend, open_file
 from edgewise_et_eval.export.cli import et_export
 from edgewise_et_eval.export.record import recorded_source
-from edgewise_et_eval.runtime import PteFile
+from edgewise_et_eval.pte.runtime import PteFile
 from et_models import CONTEXT, reference
 from tiny_models import save_tiny_model
 

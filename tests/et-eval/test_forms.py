@@ -9,8 +9,8 @@ from edgewise_core.errors import ModelError
 from edgewise_core.probes import probe_tokens
 from edgewise_core.testing import all_logits, check_engine
 from edgewise_et_eval.backends import open_file
-from edgewise_et_eval.engine import Callee, CalleeEngine
-from edgewise_et_eval.probes import prove
+from edgewise_et_eval.engine.callee import Callee, CalleeEngine
+from edgewise_et_eval.engine.probes import prove
 from et_models import CONTEXT, WINDOW, reference, write_pte
 from tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 

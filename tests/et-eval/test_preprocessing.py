@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from edgewise_core.errors import ModelError
-from edgewise_et_eval.preprocessing import read_preprocessor
+from edgewise_et_eval.engine.preprocessing import read_preprocessor
 from tiny_models import tiny_tokenizer
 
 _SQUARE = {"height": 24, "width": 24}

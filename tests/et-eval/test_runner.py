@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from pytorch_tokenizers import Llama2cTokenizer
 
 from edgewise_core.cursor import Cursor
-from edgewise_core.decoding import Decoding, generate
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.sampling import Sampling
+from edgewise_core.generation.sampling import Sampling
+from edgewise_core.generation.sequence import Decoding, generate
 from edgewise_et_eval.backends import open_file
-from edgewise_et_eval.device_tokenizer import read_tokenizer
+from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
 from fuzzing import capped, damaged_bytes
 from tiny_models import VOCAB_SIZE
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from edgewise_mnn_eval.export import export
+from edgewise_mnn_eval.export.write import export
 from tiny_models import save_tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -89,7 +89,7 @@ def test_an_export_of_format_1_opens():
 
 
 def test_lm_eval_knows_the_model_by_name(exported):
-    from edgewise_core.evaluation import quick
+    from edgewise_core.harness import quick
 
     manager = lm_eval.tasks.TaskManager(include_defaults=False, include_path=quick.__path__[0])
     settings = {"tasks": ["edgewise_quick"], "limit": 2, "task_manager": manager}

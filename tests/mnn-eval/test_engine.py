@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.testing import check_engine
 from edgewise_mnn_eval.backend import MnnBackend
-from edgewise_mnn_eval.graph import weight_bytes
+from edgewise_mnn_eval.files.graph import weight_bytes
 from tiny_models import reference_logits
 
 
@@ -39,8 +39,11 @@ def test_each_architecture_takes_the_fastest_path_that_is_right(
 
 WINDOW_MEMORY = """
 import sys
-from edgewise_core import cursor, logits, machine
-from edgewise_mnn_eval import engine, folder
+from edgewise_core import cursor
+from edgewise_core import logits
+from edgewise_core.system import machine
+from edgewise_mnn_eval.engine import llm as engine
+from edgewise_mnn_eval.files import folder
 model = cursor.Cursor(engine.MnnEngine(folder.ModelFolder.open(sys.argv[1], {}), 1))
 before = machine.peak_memory()
 rows = sum(len(list(map(logits.log_normaliser, b))) for b in model.feed([5] * 8192, 0, 8192))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_mnn_eval.export import export
+from edgewise_mnn_eval.export.write import export
 from tiny_models import save_tiny_model
 
 # Notes every process that Python starts and every address that it looks up or connects to.
@@ -47,7 +47,7 @@ def test_the_command_calls_nobody_and_runs_none_of_the_models_code(tmp_path):
     ]
     subprocess.run(command, cwd=tmp_path / "work", env=env, check=True)
     events = (tmp_path / "events").read_text()
-    assert "edgewise_core.worker" in events
+    assert "edgewise_core.workers.process" in events
     assert not any(word in events for word in ("socket.", "os.system", "install"))
     assert not (source / "ran").exists()
     assert [path.name for path in (tmp_path / "work").iterdir()] == ["out"]

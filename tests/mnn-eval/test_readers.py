@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edgewise_core.errors import ModelError
-from edgewise_mnn_eval import config
-from edgewise_mnn_eval.embeddings import Embeddings
-from edgewise_mnn_eval.folder import ModelFolder
-from edgewise_mnn_eval.graph import weight_bytes
-from edgewise_mnn_eval.tokenizer import read_header
+from edgewise_mnn_eval.engine.tokenizer import read_header
+from edgewise_mnn_eval.files import config
+from edgewise_mnn_eval.files.embeddings import Embeddings
+from edgewise_mnn_eval.files.folder import ModelFolder
+from edgewise_mnn_eval.files.graph import weight_bytes
 from fuzzing import ODD_VALUES, capped, damaged_bytes
 
 FIXTURE = Path(__file__).parent / "fixtures/tiny-int4"

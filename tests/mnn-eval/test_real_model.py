@@ -8,7 +8,7 @@ from lm_eval.models.huggingface import HFLM
 
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.evaluation.options import Options
-from edgewise_core.evaluation.tasks import Tasks
+from edgewise_core.harness.tasks import Tasks
 from edgewise_mnn_eval import MNNLM, evaluate
 from edgewise_mnn_eval.backend import MnnBackend
 from lm_requests import ask

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
-from edgewise_core.files import cache_folder
-from edgewise_xpu_gen import conversion, convert, layout, load, resources
-from edgewise_xpu_gen.config import parse_config
-from edgewise_xpu_gen.quantise import quantise
+from edgewise_core.system.files import cache_folder
+from edgewise_xpu_gen import convert, load, resources
+from edgewise_xpu_gen.model.config import parse_config
+from edgewise_xpu_gen.weights import conversion, layout
+from edgewise_xpu_gen.weights.quantise import quantise
 from xpu_models import LLAMA3_ROPE, edit_json, run_process, save_variant
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_xpu_gen import load
-from edgewise_xpu_gen.checkpoint import Checkpoint
-from edgewise_xpu_gen.config import parse_config
-from edgewise_xpu_gen.source import Source
+from edgewise_xpu_gen.model.config import parse_config
+from edgewise_xpu_gen.weights.checkpoint import Checkpoint
+from edgewise_xpu_gen.weights.source import Source
 from fuzzing import capped, damaged_bytes, damaged_json
 
 

@@ -12,9 +12,10 @@ from transformers import AutoModelForCausalLM
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_xpu_gen import Options, Prompt, Sampling, layout, load
-from edgewise_xpu_gen.folder import Converted, place
-from edgewise_xpu_gen.quantise import quantise
+from edgewise_xpu_gen import Options, Prompt, Sampling, load
+from edgewise_xpu_gen.weights import layout
+from edgewise_xpu_gen.weights.folder import Converted, place
+from edgewise_xpu_gen.weights.quantise import quantise
 from tiny_models import reference_logits
 from xpu_models import VARIANTS, edit_json, greedy_tokens
 

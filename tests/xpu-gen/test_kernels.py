@@ -9,14 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edgewise_core.engine import Segment
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_xpu_gen import Options, layout, load, loading
-from edgewise_xpu_gen.config import Mixture
+from edgewise_xpu_gen import Options, load, loading
+from edgewise_xpu_gen.model.config import Mixture
+from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.native.runner import NativeRunner
-from edgewise_xpu_gen.operations import Attention, Experts, Weight
-from edgewise_xpu_gen.quantise import quantise
-from edgewise_xpu_gen.slots import Segment
+from edgewise_xpu_gen.weights import layout
+from edgewise_xpu_gen.weights.quantise import quantise
 
 quick = settings(max_examples=40)
 ROWS, WIDTHS, THREADS = st.integers(1, 40), st.integers(1, 140), st.integers(1, 3)

@@ -4,7 +4,7 @@ from edgewise_batcher import hf
 from edgewise_batcher.fixed import batch_inference, batch_inference_causal
 from edgewise_batcher.request import Job, Request, Result
 from edgewise_batcher.scheduler import Step, run, stream
-from edgewise_core.sampling import Sampling
+from edgewise_core.generation.sampling import Sampling
 
 __all__ = [
     "Job",

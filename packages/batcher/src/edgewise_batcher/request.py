@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from edgewise_core.decoding import Decoding, FinishReason
 from edgewise_core.errors import UsageError
+from edgewise_core.generation.sampling import Sampler, Sampling
+from edgewise_core.generation.sequence import Decoding, FinishReason
 from edgewise_core.logits import check_row
-from edgewise_core.sampling import Sampler, Sampling
 from edgewise_core.tokenizer import Tokenizer
 
 

@@ -10,7 +10,7 @@ def main() -> None:
         require("click", "msgspec", "scipy", "tabulate", package="core", extra="eval")
     except EdgewiseError as error:
         sys.exit(f"Error: {error}")
-    from edgewise_core.cli import edgewise
+    from edgewise_core.cli.main import edgewise
 
     edgewise()
 

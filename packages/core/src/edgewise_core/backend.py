@@ -1,16 +1,17 @@
-"""How a runtime's package hands a model to the evaluation."""
+"""How a runtime's package hands a model to core."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from edgewise_core.decoding import Decoding
 from edgewise_core.engine import Engine
-from edgewise_core.pictures import Size
-from edgewise_core.sampling import Sampling
+from edgewise_core.errors import Notify
+from edgewise_core.generation.sampling import Sampling
+from edgewise_core.generation.sequence import Decoding
 from edgewise_core.tokenizer import Tokenizer
-from edgewise_core.vision import Gallery
+from edgewise_core.vision.gallery import Gallery
+from edgewise_core.vision.pictures import Size
 
 
 @dataclass(kw_only=True)
@@ -38,7 +39,10 @@ class Model:
 
 class Backend(Protocol):
     """Says where a model is and how to run it. It is pickled to each worker, so it holds paths
-    (as absolute `Path`s) and settings only, and its module imports no runtime."""
+    (as absolute `Path`s) and settings only, and its module imports no runtime.
+
+    One that runs on a GPU also has `most_workers = 1`.
+    """
 
     @property
     def path(self) -> Path:
@@ -61,3 +65,23 @@ class Backend(Protocol):
     def load(self, threads: int) -> Model:
         """Load and check the model. This runs in a worker, whose output is kept off the screen."""
         ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Opening:
+    """What the user asked of whichever runtime opens the model."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """From --set. A runtime refuses the keys that it does not know."""
+    scoring: bool = True
+    """False when the model only generates, so that no shortcut for scoring need be proved."""
+    share: bool = True
+    max_length: int | None = None
+    reference: str | None = None
+    """The source that the user named. Its tokenizer serves a file that has none."""
+    notify: Notify = lambda _: None
+
+
+Opener = Callable[[str, Opening], Backend | None]
+"""An entry point in the group `edgewise.runtimes`. It gets MODEL as the user typed it, and returns
+None, quickly, for another runtime's model."""

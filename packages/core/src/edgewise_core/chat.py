@@ -1,14 +1,15 @@
 """Chat templates, rendered as transformers renders them, without transformers."""
 
+import dataclasses
 import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from edgewise_core.errors import ModelError
+from edgewise_core.errors import ModelError, reason
 
 if TYPE_CHECKING:
     import jinja2
@@ -21,13 +22,26 @@ IMAGE_MARK = "<image>"
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
-    special_tokens: Mapping[str, str] = field(default_factory=dict)
-    """The template's variables, such as `bos_token`."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """Such as `bos_token`, `enable_thinking` and `tools`."""
     parts: bool = False
     """The template takes a message as a list of texts and pictures. Some drop a plain string."""
+    system: str | None = None
+    """The system prompt that the app puts before a conversation that has none."""
+    bos: Literal["never", "if missing", "always"] = "never"
+    """When the app adds the tokenizer's BOS to the rendered text: transformers' tokenizers never
+    do, its processors do if it is missing, and MNN always does."""
+    date: str | None = None
+    """What the template takes for today, as YYYY-MM-DD. None is the real date."""
+
+    def given(self, variables: Mapping[str, Any], date: str | None = None) -> "ChatTemplate":
+        """With the user's --chat-template-args, and a fixed date."""
+        return dataclasses.replace(self, variables={**self.variables, **variables}, date=date)
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is left open for the model to go on."""
+        if self.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
         if add_generation_prompt:
             return self._render(messages, True)
         # The space shows whether the template trims messages.
@@ -38,19 +52,37 @@ class ChatTemplate:
             raise ModelError("The chat template drops the last message, so it cannot be continued.")
         return text if rest.startswith(" ") else text.rstrip()
 
+    def render_task(self, messages: Sequence[Message], add_generation_prompt: bool = True) -> str:
+        """As lm-eval's hf backend: a template that fails is tried again with no system message."""
+        try:
+            return self.render(messages, add_generation_prompt=add_generation_prompt)
+        except ModelError:
+            rest = [message for message in messages if message["role"] != "system"]
+            return self.render(rest, add_generation_prompt=add_generation_prompt)
+
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         import jinja2
 
+        now = datetime.fromisoformat(self.date) if self.date else datetime.now()
+        variables = {
+            "tools": None,
+            "documents": None,
+            "strftime_now": lambda form: now.strftime(form),
+            **self.variables,
+            "messages": [*map(in_parts, messages)] if self.parts else messages,
+            "add_generation_prompt": add_generation_prompt,
+        }
         try:
-            return _compile(self.source).render(
-                messages=[*map(in_parts, messages)] if self.parts else messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=add_generation_prompt,
-                **self.special_tokens,
-            )
-        except jinja2.TemplateError as error:
-            raise ModelError(f"The model's chat template failed: {error}") from error
+            return _compile(self.source).render(variables)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ModelError(f"The model's chat template failed: {reason(error)}.") from error
+
+
+def adds_bos(text: str, bos_text: str, chat: ChatTemplate | None = None) -> bool:
+    """Whether to encode a prompt with `special`. `chat` is the template that made it, if any."""
+    if chat is not None and chat.bos != "if missing":
+        return chat.bos == "always"
+    return not (bos_text and text.startswith(bos_text))
 
 
 def in_parts(message: Message) -> Message:
@@ -82,5 +114,4 @@ def _compile(source: str) -> "jinja2.Template":
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     return environment.from_string(source)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,8 @@ class Facts:
     """True once it is proven that a call may start at any position that was run before."""
     max_tree: int = 0
     """The most tokens in a `forward_tree` call; 0 for an engine without one."""
+    batches: bool = False
+    """True for a `BatchEngine`."""
     pictures: bool = False
     """True when negative ids stand for the rows of pictures, as `vision` describes."""
 
@@ -65,6 +67,24 @@ class TreeEngine(Engine, Protocol):
 
         `parents[i]` is less than `i`, and -1 for a root. Returns [len(rows), vocab] logits for the
         tokens at the ascending indices `rows`, valid until the next call.
+        """
+        ...
+
+
+class Segment(NamedTuple):
+    """Tokens that follow the first `start` of a slot's sequence, and how many rows to return."""
+
+    slot: int
+    tokens: Sequence[int]
+    start: int
+    rows: int
+
+
+class BatchEngine(Engine, Protocol):
+    def forward_many(self, segments: Sequence[Segment]) -> Logits:
+        """One pass over segments of different slots, of at most `max_call` tokens together.
+
+        Returns the rows of each segment in turn, valid until the next call. `forward` uses slot 0.
         """
         ...
 

@@ -4,6 +4,10 @@ import importlib.util
 import re
 import shlex
 import sys
+from collections.abc import Callable
+
+Notify = Callable[[str], None]
+"""Tells the user something that is no error. `system.command.notice` is the commands' own."""
 
 
 class EdgewiseError(Exception):
@@ -26,6 +30,12 @@ class QualityError(EdgewiseError):
     """The job was done, and the model broke a bound that the user set."""
 
     exit_code = 3
+
+
+def reason(error: BaseException) -> str:
+    """A library's exception as a short clause for one of our messages."""
+    text = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return text if len(text) <= 400 else f"{text[:260]} ... {text[-135:]}"
 
 
 def require(*modules: str, package: str, extra: str) -> None:

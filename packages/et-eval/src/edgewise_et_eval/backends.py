@@ -7,11 +7,11 @@ from pathlib import Path
 
 from edgewise_core.backend import Model
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.hub import model_folder, source_name
+from edgewise_core.system.hub import model_folder, source_name
 from edgewise_core.tokenizer_files import tokenizer_files
-from edgewise_core.worker import thread_limits
+from edgewise_core.workers.process import thread_limits
+from edgewise_et_eval.engine.vocabulary import tokenizer_beside
 from edgewise_et_eval.export.record import recorded_source
-from edgewise_et_eval.vocabulary import tokenizer_beside
 
 _TORCH_BYTES = 400 * 2**20
 
@@ -46,7 +46,7 @@ class PteBackend:
         # The attention kernel calls torch's BLAS from each of ExecuTorch's threads. If every one
         # starts threads of its own, two are slower than one. BLAS reads this when it is loaded.
         os.environ.update(thread_limits(1))
-        from edgewise_et_eval.pte import load
+        from edgewise_et_eval.pte.loading import load
 
         return load(self, threads)
 
@@ -69,7 +69,7 @@ class ProgramBackend:
         return 2 * _TORCH_BYTES + 7 * _size([self.path])
 
     def load(self, threads: int) -> Model:
-        from edgewise_et_eval.program import load
+        from edgewise_et_eval.pre_export.program import load
 
         return load(self, threads)
 
@@ -102,7 +102,7 @@ class EagerBackend:
         return 2 * _TORCH_BYTES + (14 if traced else 6) * _size(self.files())
 
     def load(self, threads: int) -> Model:
-        from edgewise_et_eval.eager import load
+        from edgewise_et_eval.pre_export.eager import load
 
         return load(self, threads)
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.command import FILE, notice
 from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
-from edgewise_et_eval import original_flags as original
+from edgewise_core.system.command import FILE, notice
 from edgewise_et_eval.file_options import file_options
+from edgewise_et_eval.pre_export import original_flags as original
 
 if TYPE_CHECKING:
     from edgewise_core.backend import Backend

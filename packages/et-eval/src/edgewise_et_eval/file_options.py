@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from edgewise_core.command import FILE, stacked
+from edgewise_core.system.command import FILE, stacked
 
 _OPTIONS = (
     click.option(

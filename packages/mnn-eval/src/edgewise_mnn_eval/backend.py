@@ -7,7 +7,7 @@ from typing import Any
 
 from edgewise_core.backend import Model
 from edgewise_core.errors import UsageError
-from edgewise_mnn_eval.folder import ModelFolder
+from edgewise_mnn_eval.files.folder import ModelFolder
 
 
 class MnnBackend:
@@ -39,6 +39,6 @@ class MnnBackend:
         return int(one_copy * (2 if self._share else 1)) + 400 * 2**20
 
     def load(self, threads: int) -> Model:
-        from edgewise_mnn_eval.loading import load
+        from edgewise_mnn_eval.engine.loading import load
 
         return load(self.folder, threads, share=self._share)

@@ -1,4 +1,4 @@
-"""The mnn-eval and mnn-export commands, and the first as a function."""
+"""The mnn-eval command, and the same as a function."""
 
 import json
 import os
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.command import Command, notice
 from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
 
 if TYPE_CHECKING:
@@ -74,17 +73,3 @@ def _job(
 
     options = Options(**shared)
     return MnnBackend(path, exact=exact, settings=settings, share=options.share), options
-
-
-@click.command(cls=Command)
-@click.argument("model")
-@click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
-@click.option("--bits", type=click.Choice(["4", "8", "16"]), default="4", show_default=True)
-@click.version_option(package_name="edgewise-mnn-eval")
-def mnn_export(model: str, output: str, bits: str) -> None:
-    """Export MODEL, a Hugging Face id or folder, to MNN."""
-    from edgewise_mnn_eval.export import export
-
-    notice(f"Exporting {model} at {bits} bits...")
-    export(model, output, bits=int(bits))
-    notice(f"Wrote {output}")

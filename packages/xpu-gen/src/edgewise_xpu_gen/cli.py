@@ -1,4 +1,4 @@
-"""The commands xpu-gen and xpu-convert."""
+"""The xpu-gen command."""
 
 import json
 import sys
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.command import Command, labelled, notice, threads_option, write
 from edgewise_core.errors import UsageError
+from edgewise_core.system.command import Command, labelled, notice, threads_option, write
 from edgewise_xpu_gen import DEVICES, ENGINES
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def xpu_gen(
 
 
 def _peak_mb() -> int:
-    from edgewise_core.machine import peak_memory
+    from edgewise_core.system.machine import peak_memory
 
     return round(peak_memory() / 2**20)
 
@@ -158,23 +158,3 @@ def _print_many(
         tokens += len(result.tokens)
     seconds = time.perf_counter() - started
     notice(f"{tokens} new tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s with prefill.")
-
-
-@click.command(cls=Command, context_settings={"show_default": True})
-@click.argument("model")
-@click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
-@click.option("--bits", type=_BITS, default="4")
-@threads_option
-@_version
-def xpu_convert(model: str, output: str, bits: str, threads: int | None) -> None:
-    """Quantise MODEL, a Hugging Face folder or Hub id, into a folder that xpu-gen loads quickly."""
-    from edgewise_xpu_gen import convert
-    from edgewise_xpu_gen.native.processor import vector_path
-
-    folder = convert(model, output, bits=int(bits), threads=threads, notify=notice)
-    if vector_path():
-        from edgewise_xpu_gen.native.runner import compile_kernels
-
-        compile_kernels(notice)  # now, so that the first xpu-gen starts as fast as the later ones
-    size = sum(file.stat().st_size for file in folder.iterdir())
-    notice(f"Wrote {output}: {size / 2**20:.0f} MB at {bits} bits.")

@@ -11,8 +11,8 @@ import numpy as np
 
 from edgewise_core.engine import Facts, Logits, check_tokens
 from edgewise_core.errors import EdgewiseError, ModelError
-from edgewise_core.hub import no_telemetry
-from edgewise_xpu_gen.source import Source
+from edgewise_core.system.hub import no_telemetry
+from edgewise_xpu_gen.weights.source import Source
 
 _INSTALL = (
     "ipex-llm needs an environment of its own, with transformers 4.45: install xpu-gen there "

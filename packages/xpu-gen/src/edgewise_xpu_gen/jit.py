@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 
-from edgewise_core.files import cache_folder, content_hash
+from edgewise_core.system.files import cache_folder, content_hash
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,8 +38,8 @@ def is_cached(function: Callable[..., Any]) -> bool:
 @functools.cache
 def _folder() -> Path:
     package = Path(__file__).parent
-    sources = [package / name for name in ("jit.py", "layout.py")]
+    sources = [package / name for name in ("jit.py", "weights/layout.py", "weights/quantise.py")]
     return (
         cache_folder("kernels")
-        / content_hash([*sources, *sorted(package.glob("native/*.py"))])[:16]
+        / content_hash([*sources, *sorted((package / "native").rglob("*.py"))])[:16]
     )

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from edgewise_core.engine import Engine
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
-from edgewise_core.machine import cores
+from edgewise_core.system.machine import cores
 from edgewise_core.tokenizer import Tokenizer, check_size
 from edgewise_core.tokenizer_files import find_vocabulary, load_tokenizer
 from edgewise_xpu_gen import DEVICES, ENGINES, ipex, resources
-from edgewise_xpu_gen.architectures import decoder
-from edgewise_xpu_gen.conversion import Notify, cached, check_settings, silent
-from edgewise_xpu_gen.folder import Converted
-from edgewise_xpu_gen.generation import Generator
+from edgewise_xpu_gen.generate import Generator
+from edgewise_xpu_gen.model.architectures import decoder
 from edgewise_xpu_gen.native.processor import vector_path
 from edgewise_xpu_gen.slots import SlotEngine
-from edgewise_xpu_gen.source import EXPORT, EXPORT_WEIGHTS, LOW_BIT_KEY, Source
+from edgewise_xpu_gen.weights.conversion import Notify, cached, check_settings, silent
+from edgewise_xpu_gen.weights.folder import Converted
+from edgewise_xpu_gen.weights.source import EXPORT, EXPORT_WEIGHTS, LOW_BIT_KEY, Source
 
 _RUNS_ON = {
     "checkpoint": ("native", "openvino", "ipex-llm"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from edgewise_core.chat import ChatTemplate, Message
 from edgewise_core.errors import UsageError
-from edgewise_core.text import decode, json_values
+from edgewise_core.system.text import decode, json_values
 from edgewise_core.tokenizer import Tokenizer
 
 _ROLES = ("system", "user", "assistant", "tool")

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from edgewise_core.errors import EdgewiseError
-from edgewise_core.machine import total_memory
+from edgewise_core.system.machine import total_memory
 
 
 def check_memory(needed: int, memory: int | None = None, owner: str = "this machine") -> None:

@@ -1,27 +1,18 @@
 """Models that hold many sequences at once, and core's Engine and batcher's step on top of them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from edgewise_batcher import Job
-from edgewise_core.engine import Facts, Logits, check_tokens
+from edgewise_core.engine import Facts, Logits, Segment, check_tokens
 from edgewise_core.errors import UsageError
-from edgewise_xpu_gen.config import Config
-from edgewise_xpu_gen.layout import Floats
+from edgewise_xpu_gen.model.config import Config
+from edgewise_xpu_gen.weights.layout import Floats
 
 # Enough to keep the arithmetic busy, and few enough for the values to stay in the caches.
 MAX_TOKENS = 256
-
-
-class Segment(NamedTuple):
-    """Tokens that follow the first `start` of a slot's sequence, and how many rows to return."""
-
-    slot: int
-    tokens: Sequence[int]
-    start: int
-    rows: int
 
 
 class Runner(Protocol):
@@ -49,11 +40,12 @@ class SlotEngine:
             context_length=config.context_length,
             max_call=MAX_TOKENS,
             rewind=True,
+            batches=True,
         )
         self._held: dict[int, int] = {}
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
-        return self._run([Segment(0, tokens, start, rows)])
+        return self.forward_many([Segment(0, tokens, start, rows)])
 
     def step(self, jobs: list[Job], new: list[Job]) -> Logits:
         """The next logits of every job. New prompts share their passes with the running jobs."""
@@ -72,10 +64,10 @@ class SlotEngine:
                 passes[-1].append(Segment(job.slot, piece, start + done, int(last)))
                 done, room = done + len(piece), room - len(piece)
         if len(passes) == 1:
-            return self._run(passes[0])
-        return np.concatenate([self._run(segments).copy() for segments in passes])
+            return self.forward_many(passes[0])
+        return np.concatenate([self.forward_many(segments).copy() for segments in passes])
 
-    def _run(self, segments: Sequence[Segment]) -> Logits:
+    def forward_many(self, segments: Sequence[Segment]) -> Logits:
         for slot, tokens, start, rows in segments:
             held = self._held.get(slot, 0)
             if not (

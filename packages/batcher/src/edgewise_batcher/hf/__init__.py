@@ -11,7 +11,7 @@ from edgewise_batcher.hf._settings import Settings
 from edgewise_batcher.hf._support import fallback_reason
 from edgewise_batcher.request import Request, Result
 from edgewise_core.errors import UsageError, require
-from edgewise_core.sampling import Sampling
+from edgewise_core.generation.sampling import Sampling
 from edgewise_core.tokenizer import Tokenizer
 
 __all__ = ["fallback_reason", "generate", "stream"]

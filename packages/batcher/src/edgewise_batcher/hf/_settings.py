@@ -11,8 +11,8 @@ from edgewise_batcher._inputs import id_row, id_set, whole_number
 from edgewise_batcher.request import Request
 from edgewise_core.engine import Logits
 from edgewise_core.errors import UsageError
+from edgewise_core.generation.sampling import Sampler, Sampling
 from edgewise_core.logits import check_row
-from edgewise_core.sampling import Sampler, Sampling
 
 # Settings that change logits, and the value at which each does nothing.
 RULES: dict[str, Any] = {

@@ -12,8 +12,8 @@ from edgewise_core.chat import Message
 from edgewise_core.errors import UsageError
 from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.requests import chat_of, prepare
-from edgewise_core.evaluation.runner import Runner
 from edgewise_core.evaluation.work import Windows
+from edgewise_core.workers.remote import Runner
 
 _log = logging.getLogger("edgewise")
 
@@ -84,8 +84,7 @@ class EdgewiseLM(LM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: Sequence[Message], add_generation_prompt: bool = True
     ) -> str:
-        chat = chat_of(self._model)
-        return chat.render(chat_history, add_generation_prompt=add_generation_prompt)
+        return chat_of(self._model).render_task(chat_history, add_generation_prompt)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return chat_of(self._model).source if chat_template else None

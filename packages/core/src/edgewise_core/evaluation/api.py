@@ -9,7 +9,7 @@ import click
 from edgewise_core.backend import Backend
 from edgewise_core.errors import UsageError
 from edgewise_core.evaluation.options import Options
-from edgewise_core.hub import no_telemetry
+from edgewise_core.system.hub import no_telemetry
 
 _COMMAND_ONLY = {"output", "report", "max_kl", "max_drop"}
 

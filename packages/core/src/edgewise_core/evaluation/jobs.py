@@ -16,19 +16,19 @@ from tqdm import tqdm
 
 from edgewise_core.engine import Facts
 from edgewise_core.errors import EdgewiseError
-from edgewise_core.evaluation import session
 from edgewise_core.evaluation.journal import Journal
-from edgewise_core.evaluation.runner import Runner, code_hash
 from edgewise_core.evaluation.work import Outcome, Work
-from edgewise_core.planning import Request, group, plan
-from edgewise_core.pool import JobError
+from edgewise_core.scoring.plan import Request, group, plan
+from edgewise_core.workers import host
+from edgewise_core.workers.pool import JobError
+from edgewise_core.workers.remote import Runner, code_hash
 
 
 @dataclass(slots=True)
 class _Job:
     work: Work
     args: tuple[Any, ...]
-    """For `session.perform`."""
+    """For `host.perform`."""
     owners: list[int]
     places: np.ndarray | int
     """Where its rows go among the task's, or which of the task's texts it makes."""
@@ -56,7 +56,7 @@ def run_works(
     with contextlib.closing(Journal(runner.notify)) as journal:
         payloads = _complete(runner, jobs, journal, progress, as_reference)
 
-    outcomes = {w.task: Outcome(np.zeros(0, session.ROW), [""] * len(w.prompts)) for w in works}
+    outcomes = {w.task: Outcome(np.zeros(0, host.ROW), [""] * len(w.prompts)) for w in works}
     for job in jobs:
         outcome, payload = outcomes[job.work.task], payloads[job.digest]
         if isinstance(job.places, int):
@@ -89,7 +89,7 @@ def _scoring_jobs(
         places = np.concatenate([np.arange(*spans[index]) for index in members])
         sketches = None if reference is None else reference.rows["sketch"][places]
         owners = [work.request_owners[index] for index in members]
-        call = (session.score, unit, as_reference, sketches)
+        call = (host.score, unit, as_reference, sketches)
         yield _job(work, owners, share, call, places, len(unit.tokens))
 
 
@@ -101,7 +101,7 @@ def _generation_jobs(work: Work, facts: Facts, share: bool) -> Iterable[_Job]:
         for index in members:
             prompt = work.prompts[index]
             tokens = len(prompt.tokens) - sum(map(len, stem)) + prompt.budget
-            call = (session.continue_prompt, stem, prompt)
+            call = (host.continue_prompt, stem, prompt)
             yield _job(work, [work.prompt_owners[index]], share, call, index, tokens)
 
 
@@ -144,7 +144,7 @@ def _complete(
         **({} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 30, "delay": 30}),
     ) as bar:
         try:
-            for index, reply in pool.map(session.perform, [job.args for job in todo]):
+            for index, reply in pool.map(host.perform, [job.args for job in todo]):
                 job = todo[index]
                 payloads[job.digest] = reply.payload
                 journal.put(key(job, reply.hardware), reply.payload)

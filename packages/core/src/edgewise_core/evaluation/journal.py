@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from edgewise_core.files import cache_folder
+from edgewise_core.system.files import cache_folder
 
 FORMAT = 1
 MAX_BYTES = 2 * 2**30

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from edgewise_core.command import Command, F, stacked
+from edgewise_core.harness.options import TaskOptions
+from edgewise_core.system.command import Command, F, stacked
 
 _TASK_FLAGS = ("-d", "--tasks")
 RECORDED_SOURCE = ""
@@ -17,17 +18,8 @@ RECORDED_SOURCE = ""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    tasks: Sequence[str]
-    limit: float | None = None
-    num_fewshot: int | None = None
-    seed: Sequence[int] = (0, 1234, 1234, 1234)
-    """For Python, NumPy, sampling and few-shot examples."""
-    gen_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    apply_chat_template: bool = False
-    system_instruction: str | None = None
-    include_path: Sequence[Path] = ()
-    data_dir: Path | None = None
+class Options(TaskOptions):
+    think_end_token: str | None = None
     max_length: int | None = None
     workers: int | None = None
     threads: int | None = None
@@ -80,7 +72,7 @@ def _seeds(_ctx: click.Context, _param: click.Parameter, text: str) -> list[int]
     return seeds * (4 // len(seeds))
 
 
-def _gen_kwargs(_ctx: click.Context, _param: click.Parameter, text: str | None) -> dict[str, Any]:
+def _pairs(_ctx: click.Context, _param: click.Parameter, text: str | None) -> dict[str, Any]:
     if not text:
         return {}
     try:
@@ -133,8 +125,10 @@ def evaluation_options(
             default="0,1234,1234,1234",
             callback=_seeds,
         ),
-        option("gen_kwargs", "Such as do_sample=True,temperature=0.7.", callback=_gen_kwargs),
+        option("gen_kwargs", "Such as do_sample=True,temperature=0.7.", callback=_pairs),
         option("apply_chat_template", "Wrap prompts in the model's chat template.", is_flag=True),
+        option("chat_template_args", "Such as enable_thinking=false.", callback=_pairs),
+        option("think_end_token", "Score only what follows this text in an answer."),
         option("system_instruction", "Text to put before each prompt."),
         option("include_path", "A folder of your own task files.", type=folder, multiple=True),
         option(

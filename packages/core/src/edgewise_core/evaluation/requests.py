@@ -9,13 +9,13 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_core.evaluation.runner import Runner
-from edgewise_core.evaluation.session import Description, Prompt, Text, spell_pictures
-from edgewise_core.evaluation.visuals import take_pictures
 from edgewise_core.evaluation.work import Windows, Work
-from edgewise_core.planning import Ids, Request
-from edgewise_core.sampling import Sampling, Streams
-from edgewise_core.vision import MAX_PICTURES, Shown, Slot
+from edgewise_core.generation.sampling import Sampling, Streams
+from edgewise_core.harness.visuals import take_pictures
+from edgewise_core.scoring.plan import Ids, Request
+from edgewise_core.vision.gallery import MAX_PICTURES, Shown, Slot
+from edgewise_core.workers.host import Description, Prompt, Text, spell_pictures
+from edgewise_core.workers.remote import Runner
 
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
 # Settings that we do not implement, with the values at which they do nothing.

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core import machine
 from edgewise_core.backend import Backend
-from edgewise_core.command import notice
 from edgewise_core.errors import QualityError, UsageError
-from edgewise_core.evaluation import results as results_file
-from edgewise_core.evaluation import session
 from edgewise_core.evaluation.options import Options
-from edgewise_core.evaluation.results import Results
-from edgewise_core.evaluation.runner import Runner
+from edgewise_core.results import file as results_file
+from edgewise_core.results.file import Results
+from edgewise_core.system import machine
+from edgewise_core.system.command import notice
+from edgewise_core.workers import host
+from edgewise_core.workers.remote import Runner
 
 if TYPE_CHECKING:
-    from edgewise_core.evaluation.tasks import Tasks
     from edgewise_core.evaluation.work import Outcome, Windows, Work
+    from edgewise_core.harness.tasks import Tasks
 
 _RECORDED_OPTIONS = ("limit", "seed", "gen_kwargs", "apply_chat_template", "system_instruction")
 
@@ -33,13 +33,13 @@ def run(backend: Backend, options: Options, *, piped: Callable[[Results], str]) 
     output = options.output or results_file.DEFAULT_PATH
     results_file.check_writable(output, backend.files())
     if options.report:
-        from edgewise_core.comparison import page
+        from edgewise_core.results import page
 
         page.check_ready(options.report, [*backend.files(), output])
 
     results = evaluate(backend, options)
     terminal = sys.stdout.isatty()
-    from edgewise_core.evaluation.table import summary
+    from edgewise_core.results.summary import summary
 
     try:
         results_file.write(results, options.output)
@@ -50,8 +50,8 @@ def run(backend: Backend, options: Options, *, piped: Callable[[Results], str]) 
         page.write({name.resolve().name: results}, options.report)
     notice(f"Wrote {output}" + (f" and {options.report}" if options.report else ""))
     if options.reference is not None:
-        from edgewise_core.comparison.tables import reference_tables
-        from edgewise_core.comparison.verdict import broken_bounds
+        from edgewise_core.results.tables import reference_tables
+        from edgewise_core.results.verdict import broken_bounds
 
         for part in [*reference_tables(results), results["edgewise"]["verdict"]]:
             click.echo(f"\n{part}", err=not terminal)
@@ -78,12 +78,12 @@ def evaluate(backend: Backend, options: Options) -> Results:
         runner.start()
         from edgewise_core.evaluation.jobs import run_works
         from edgewise_core.evaluation.requests import chat_of, prepare
-        from edgewise_core.evaluation.tasks import Tasks
         from edgewise_core.evaluation.work import Windows
+        from edgewise_core.harness.tasks import Tasks
 
         reference = None
         if options.reference is not None:
-            from edgewise_core.comparison.reference import Reference
+            from edgewise_core.evaluation.reference import Reference
 
             reference = Reference(backend, options, notice)
         tasks = Tasks(options, notice)
@@ -99,7 +99,7 @@ def evaluate(backend: Backend, options: Options) -> Results:
         scoring = time.perf_counter()
         outcomes = run_works(runner, works, reference=reference.outcomes if reference else None)
         scoring = time.perf_counter() - scoring
-        (speed,) = runner.call(session.measure_speed, [()])
+        (speed,) = runner.call(host.measure_speed, [()])
 
     results = _score(tasks, works, outcomes, options.log_samples)
     ours = results["edgewise"]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from edgewise_core.errors import UsageError
-from edgewise_core.evaluation.session import Prompt
-from edgewise_core.planning import Request
-from edgewise_core.vision import Shown
+from edgewise_core.scoring.plan import Request
+from edgewise_core.vision.gallery import Shown
+from edgewise_core.workers.host import Prompt
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from edgewise_core.command import Command, notice
-from edgewise_core.worker import native_output
+from edgewise_core.system.command import Command, notice
+from edgewise_core.workers.process import native_output
 
 
 @click.command(cls=Command)

@@ -27,8 +27,8 @@ from executorch.extension.llm.export.partitioner_lib import get_xnnpack_partitio
 from torch import Tensor
 
 from edgewise_et_eval.export.link import Linker, digest
-from edgewise_et_eval.huggingface import Converted
-from edgewise_et_eval.image_encoder import ImageEncoder, to_8_bits
+from edgewise_et_eval.pre_export.huggingface import Converted
+from edgewise_et_eval.pre_export.image_encoder import ImageEncoder, to_8_bits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.files import content_hash, read_json_object, staged
+from edgewise_core.system.files import content_hash, read_json_object, staged
 
 FORMAT = 1
 

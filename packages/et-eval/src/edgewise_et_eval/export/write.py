@@ -8,21 +8,21 @@ from pathlib import Path
 from tqdm import tqdm
 
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.files import staged
-from edgewise_core.hub import model_folder, source_name
+from edgewise_core.system.files import staged
+from edgewise_core.system.hub import model_folder, source_name
 from edgewise_core.tokenizer import check_size
-from edgewise_core.tokenizer_config import CONFIG_FILES
 from edgewise_core.tokenizer_files import VOCABULARY_FILES, load_tokenizer, tokenizer_files
-from edgewise_et_eval.embedder import Sight
-from edgewise_et_eval.engine import CalleeEngine
+from edgewise_core.tokenizer_files.config import CONFIG_FILES
+from edgewise_et_eval.engine.callee import CalleeEngine
+from edgewise_et_eval.engine.embedder import Sight
+from edgewise_et_eval.engine.preprocessing import read_preprocessor
+from edgewise_et_eval.engine.probes import prove
+from edgewise_et_eval.engine.vocabulary import own_tokenizer_folder
 from edgewise_et_eval.export.lower import Recipe, lower, step_count
 from edgewise_et_eval.export.record import write_record
-from edgewise_et_eval.huggingface import Converted, convert
-from edgewise_et_eval.methods import callee_of
-from edgewise_et_eval.preprocessing import read_preprocessor
-from edgewise_et_eval.probes import prove
-from edgewise_et_eval.runtime import PLAIN_CACHE, PteFile
-from edgewise_et_eval.vocabulary import own_tokenizer_folder
+from edgewise_et_eval.pre_export.huggingface import Converted, convert
+from edgewise_et_eval.pte.methods import callee_of
+from edgewise_et_eval.pte.runtime import PLAIN_CACHE, PteFile
 
 
 def export(

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from edgewise_core import machine
 from edgewise_core.chat import IMAGE_MARK
-from edgewise_core.comparison.source_backend import source_of
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.hub import no_telemetry
-from edgewise_core.pictures import Picture
-from edgewise_core.worker import Process, WorkerDiedError, by_name
+from edgewise_core.source.backend import source_of
+from edgewise_core.system import machine
+from edgewise_core.system.hub import no_telemetry
+from edgewise_core.vision.pictures import Picture
+from edgewise_core.workers.process import Process, WorkerDiedError, by_name
 from edgewise_et_eval.backends import EagerBackend, PteBackend, hub_model, open_file
 from edgewise_et_eval.generation.values import Answer, Check, CheckError, Question
 

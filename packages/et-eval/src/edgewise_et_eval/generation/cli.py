@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.command import Command, labelled, notice, threads_option, write
+from edgewise_core.system.command import Command, labelled, notice, threads_option, write
 from edgewise_et_eval.file_options import file_options
 
 if TYPE_CHECKING:

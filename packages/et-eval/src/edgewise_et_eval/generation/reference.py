@@ -12,11 +12,11 @@ import torch
 import transformers
 
 from edgewise_core.chat import in_parts
-from edgewise_core.comparison.source_model import SourceModel
 from edgewise_core.engine import Logits
 from edgewise_core.errors import ModelError
 from edgewise_core.logits import kl_divergence
-from edgewise_core.vision import Embeddings
+from edgewise_core.source.model import SourceModel
+from edgewise_core.vision.gallery import Embeddings
 from edgewise_et_eval.generation.values import FLOAT_ATOL, Answer, Check, Parting, Stage, Trace
 
 

@@ -7,14 +7,15 @@ from typing import cast
 import numpy as np
 import torch
 
-from edgewise_core import machine, vision
 from edgewise_core.backend import Backend, Model
 from edgewise_core.cursor import Cursor
-from edgewise_core.decoding import Decoding, generate
 from edgewise_core.engine import Logits
 from edgewise_core.errors import UsageError
+from edgewise_core.generation.sequence import Decoding, generate
 from edgewise_core.logits import check_row
-from edgewise_et_eval.engine import CalleeEngine
+from edgewise_core.system import machine
+from edgewise_core.vision.gallery import Slot, encode_shown
+from edgewise_et_eval.engine.callee import CalleeEngine
 from edgewise_et_eval.generation.values import Answer, Question, Seen, Trace
 
 # A check keeps a row of logits for this many of the prompt's last tokens, and of the answer's.
@@ -86,16 +87,16 @@ class _Run:
         if self._chat:
             text = self._chat.render([{"role": "user", "content": text}])
             # As in transformers: a processor adds a missing BOS, and a plain tokenizer does not.
-            bos = self._chat.special_tokens.get("bos_token")
+            bos = self._chat.variables.get("bos_token")
             special = self._engine.facts.pictures and not (bos and text.startswith(bos))
         slots = []
         if model.gallery and model.spell_picture:
             slots = [
-                vision.Slot(number, model.spell_picture(picture.size))
+                Slot(number, model.spell_picture(picture.size))
                 for number, picture in enumerate(question.pictures)
             ]
             model.gallery.show(list(zip(slots, question.pictures, strict=True)), reuse=False)
-        return vision.encode(model.tokenizer, text, special, slots)
+        return encode_shown(model.tokenizer, text, special, slots)
 
     def _room(self) -> int:
         """How many tokens can be made. The last is never fed."""

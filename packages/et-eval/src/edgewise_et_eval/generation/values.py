@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from edgewise_core.decoding import FinishReason
 from edgewise_core.engine import Logits
 from edgewise_core.errors import QualityError
-from edgewise_core.pictures import Picture
-from edgewise_core.vision import Embeddings
+from edgewise_core.generation.sequence import FinishReason
+from edgewise_core.vision.gallery import Embeddings
+from edgewise_core.vision.pictures import Picture
 
 if TYPE_CHECKING:
     from PIL.Image import Image

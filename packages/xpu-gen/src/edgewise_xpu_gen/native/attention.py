@@ -8,12 +8,12 @@ Queries lie as [kv_heads, rows, heads per kv head], so that those of one task ar
 import numpy as np
 
 from edgewise_xpu_gen.jit import kernel
-from edgewise_xpu_gen.layout import TILE
 from edgewise_xpu_gen.native import simd
 from edgewise_xpu_gen.native.instructions import PAGE, Record
 from edgewise_xpu_gen.native.kernels import copy, float_product
 from edgewise_xpu_gen.native.simd import LANES, floats, ints, keep, load, splat, store
 from edgewise_xpu_gen.native.tiles import FLOAT_ROWS
+from edgewise_xpu_gen.weights.layout import TILE
 
 # A part is the largest score and the sum of weights, in a cache line, and then the values.
 PART_HEADER = 64

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_core.errors import ModelError
-from edgewise_xpu_gen.layout import GROUP, TILE, Bytes, Floats, block_shape, pieces
+from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.native import experts as routing
 from edgewise_xpu_gen.native import instructions as kinds
 from edgewise_xpu_gen.native.attention import PART_HEADER
 from edgewise_xpu_gen.native.instructions import OPERANDS, PAGE
 from edgewise_xpu_gen.native.simd import LANES, QUANTISED_BYTES
 from edgewise_xpu_gen.native.tiles import FLOAT_ROWS
-from edgewise_xpu_gen.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.slots import MAX_TOKENS
+from edgewise_xpu_gen.weights.layout import GROUP, TILE, Bytes, Floats, block_shape, pieces
 
 # Small enough to share a layer evenly, and large enough to make taking a task cheap.
 _TASK_BYTES = 2**15

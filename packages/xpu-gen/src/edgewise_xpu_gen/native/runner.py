@@ -8,15 +8,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_core.engine import Logits
+from edgewise_core.engine import Logits, Segment
 from edgewise_core.errors import UsageError
 from edgewise_xpu_gen.jit import is_cached
-from edgewise_xpu_gen.layout import Bytes, pieces
 from edgewise_xpu_gen.native.instructions import INSTRUCTION, PAGE, PASS, QUERY_BLOCK, STAGE
 from edgewise_xpu_gen.native.machine import execute
 from edgewise_xpu_gen.native.program import Program, Rows, Weights, aligned
 from edgewise_xpu_gen.native.simd import LANES
-from edgewise_xpu_gen.slots import MAX_TOKENS, Segment, rotation
+from edgewise_xpu_gen.slots import MAX_TOKENS, rotation
+from edgewise_xpu_gen.weights.layout import Bytes, pieces
 
 
 def compile_kernels(notify: Callable[[str], None]) -> None:

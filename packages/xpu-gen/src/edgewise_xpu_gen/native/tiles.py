@@ -10,7 +10,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from edgewise_xpu_gen.layout import BLOCK_BYTES, SCALE_BYTES, TILE
 from edgewise_xpu_gen.native.processor import vector_path
 from edgewise_xpu_gen.native.simd import (
     ADDRESS,
@@ -37,6 +36,7 @@ from edgewise_xpu_gen.native.simd import (
     spread,
     write,
 )
+from edgewise_xpu_gen.weights.layout import BLOCK_BYTES, SCALE_BYTES, TILE
 
 _VNNI = vector_path() == "avx512"
 _LANES = 16 if _VNNI else 8

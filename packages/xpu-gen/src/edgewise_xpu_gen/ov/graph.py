@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from edgewise_xpu_gen import layout
-from edgewise_xpu_gen.architectures import decoder
-from edgewise_xpu_gen.config import Mixture
-from edgewise_xpu_gen.folder import Converted
-from edgewise_xpu_gen.operations import Attention, Experts, Weight
+from edgewise_xpu_gen.model.architectures import decoder
+from edgewise_xpu_gen.model.config import Mixture
+from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.ov.runtime import ov
+from edgewise_xpu_gen.weights import layout
+from edgewise_xpu_gen.weights.folder import Converted
 
 Node = Any
 op = ov.opset13

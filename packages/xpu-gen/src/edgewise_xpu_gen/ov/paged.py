@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from edgewise_core.engine import Logits
-from edgewise_xpu_gen.folder import Converted
-from edgewise_xpu_gen.layout import pieces
+from edgewise_core.engine import Logits, Segment
 from edgewise_xpu_gen.ov import graph, runtime
 from edgewise_xpu_gen.ov.runtime import ov
-from edgewise_xpu_gen.slots import Segment, rotation
+from edgewise_xpu_gen.slots import rotation
+from edgewise_xpu_gen.weights.folder import Converted
+from edgewise_xpu_gen.weights.layout import pieces
 
 _CURE = "Free some memory, lower --batch-size, or try another --device or --engine."
 

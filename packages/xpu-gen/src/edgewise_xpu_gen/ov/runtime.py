@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from edgewise_core.errors import ModelError
-from edgewise_core.files import cache_folder
+from edgewise_core.system.files import cache_folder
 
 # Importing openvino reports to Google Analytics. Only recent versions honour this variable, but
 # all fall back to a stub when their telemetry package cannot be imported.

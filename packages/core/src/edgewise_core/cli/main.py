@@ -1,0 +1,49 @@
+"""`edgewise compare` and `edgewise cache`."""
+
+import shutil
+from pathlib import Path
+
+import click
+
+from edgewise_core.system.command import FILE, Command, notice
+from edgewise_core.system.files import cache_folder
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="edgewise-core")
+def edgewise() -> None:
+    """Work with the results and caches of the Edgewise tools."""
+
+
+@edgewise.command(cls=Command)
+@click.argument("files", nargs=-1, required=True, type=FILE)
+@click.option(
+    "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page too."
+)
+def compare(files: tuple[Path, ...], report: Path | None) -> None:
+    """Set results FILES side by side. Differences are from the first."""
+    from edgewise_core.results import compare, page
+
+    if report:
+        page.check_ready(report, files)
+    runs = compare.load(files)
+    # JSON and file names can hold halves of characters, which no terminal takes.
+    click.echo(compare.summary(runs).encode(errors="replace").decode())
+    if report:
+        page.write(runs, report)
+        notice(f"Wrote {report}")
+
+
+@edgewise.command(cls=Command)
+@click.option("--clear", is_flag=True, help="Delete them. All of it can be made again.")
+def cache(clear: bool) -> None:
+    """Show the size of each cache: the journal, converted models, and so on."""
+    root = cache_folder("")
+    folders = sorted(root.glob("*/"))
+    for folder in folders:
+        size = sum(path.lstat().st_size for path in folder.rglob("*") if not path.is_dir())
+        if clear:
+            shutil.rmtree(folder)
+        click.echo(f"{'Deleted ' * clear}{size / 2**20:9.1f} MB  {folder}")
+    if not folders:
+        click.echo(f"Nothing is cached in {root}")

@@ -1,1 +1,0 @@
-"""Comparing a model with its source, and runs with each other."""

@@ -1,0 +1,1 @@
+"""All that drives or patches lm-eval's tasks."""

@@ -1,0 +1,1 @@
+"""The results file, and all that is read from it."""

@@ -1,0 +1,1 @@
+"""Log-probabilities of many requests, with shared prefixes run once."""

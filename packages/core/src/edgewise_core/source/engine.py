@@ -1,0 +1,97 @@
+"""A transformers model as an Engine."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import DynamicCache
+
+from edgewise_core.engine import Facts, Logits, tree_layout
+from edgewise_core.probes import probe_tokens
+from edgewise_core.vision.gallery import Gallery
+
+_ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
+class TransformersEngine:
+    """Shortcuts are taken only where they give the logits of a plain forward pass."""
+
+    def __init__(self, model: Any, gallery: Gallery | None = None) -> None:
+        self._model, self._gallery = model, gallery
+        self._parameters = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
+        self._cache = DynamicCache()
+        config = model.config.get_text_config()
+        self.facts = Facts(
+            vocab_size=config.vocab_size,
+            context_length=getattr(config, "max_position_embeddings", None),
+            cached=False,
+            pictures=gallery is not None,
+        )
+        tokens = probe_tokens(self.facts, 8, seed=0)
+        plain = self.forward(tokens, 0, len(tokens))
+        layers = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
+        # Length-dependent RoPE gives a prefix other positions in a longer text.
+        rope = str(getattr(config, "rope_parameters", ""))
+        if not layers <= _ATTENTION_CACHES or "longrope" in rope or "dynamic" in rope:
+            return
+
+        def go_back() -> Logits:
+            self.forward([*tokens[:4], 0, 0, 0], 0, 0)
+            return self.forward(tokens[4:], 4, 4)
+
+        def branch() -> Logits:
+            parents = [-1, 0, 1, 2, 3, 4, 3, 6, 7, 8]
+            return self.forward_tree([*tokens[:4], 0, 0, *tokens[4:]], parents, range(6, 10))
+
+        # Our own mask would hide a sliding window, so a tree stays shorter than that.
+        tree = min(512, getattr(config, "sliding_window", None) or 512)
+        shortcuts: list[tuple[dict[str, Any], Any]] = [
+            ({"cached": True, "rewind": True, "max_call": 1024}, go_back),
+            ({"max_tree": tree}, branch),
+        ]
+        for abilities, attempt in shortcuts:
+            before = self.facts
+            self.facts = dataclasses.replace(before, **abilities)
+            try:
+                np.testing.assert_allclose(attempt(), plain[4:], rtol=0, atol=2e-3)
+            except (AssertionError, RuntimeError, TypeError, ValueError, IndexError):
+                self.facts = before
+                return
+
+    def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
+        inputs: dict[str, Any] = {"use_cache": self.facts.cached}
+        if self.facts.cached:
+            if start == 0:
+                # Without a config every layer keeps all tokens, and masks apply any window.
+                self._cache = DynamicCache()
+            elif surplus := self._cache.get_seq_length() - start:
+                self._cache.crop(-surplus)
+            inputs[self._cache_name] = self._cache
+        return self._run(tokens, range(len(tokens) - rows, len(tokens)), inputs)
+
+    def forward_tree(
+        self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]
+    ) -> Logits:
+        mask, depths = (torch.from_numpy(a).to(self._model.device) for a in tree_layout(parents))
+        inputs = {"attention_mask": mask[None, None], "position_ids": depths[None].long()}
+        return self._run(tokens, rows, {**inputs, "use_cache": False})
+
+    def _run(self, tokens: Sequence[int], rows: Sequence[int], inputs: dict[str, Any]) -> Logits:
+        device = self._model.device
+        wanted = torch.tensor(list(rows), dtype=torch.long, device=device)
+        with torch.inference_mode():
+            ids = torch.tensor([list(tokens)], device=device)
+            if self._gallery and min(tokens) < 0:
+                embeddings = self._model.get_input_embeddings()(ids.clamp(min=0)).cpu()
+                self._gallery.fill(np.array(tokens), embeddings.numpy()[0])
+                ids, inputs = None, {**inputs, "inputs_embeds": embeddings.to(device)}
+            if "logits_to_keep" in self._parameters:
+                logits = self._model(ids, logits_to_keep=wanted, **inputs).logits[0]
+            else:
+                logits = self._model(ids, **inputs).logits[0, wanted]
+        result: Logits = logits.float().cpu().numpy()
+        return result

@@ -1,0 +1,1 @@
+"""The machine, its files, the Hub and the terminal."""

@@ -1,0 +1,86 @@
+"""What the Hugging Face files beside a vocabulary say about it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from edgewise_core.chat import ChatTemplate
+from edgewise_core.system.files import read_json_object
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+CONFIG_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "config.json",
+    "chat_template.json",
+    *PROCESSOR_FILES,
+)
+
+
+@dataclass(frozen=True)
+class TokenizerConfig:
+    settings: dict[str, Any]
+    """tokenizer_config.json; empty for a vocabulary that came alone."""
+    added: dict[int, dict[str, Any]]
+    """Each added token's `content` and flags, by id."""
+    model: dict[str, Any]
+    """config.json, under generation_config.json."""
+    has_processor: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> "TokenizerConfig":
+        def optional(name: str) -> dict[str, Any]:
+            return read_json_object(folder / name) if (folder / name).is_file() else {}
+
+        settings = optional("tokenizer_config.json")
+        if "added_tokens_decoder" in settings:
+            added = {int(id_): token for id_, token in settings["added_tokens_decoder"].items()}
+        else:
+            settings |= optional("special_tokens_map.json")
+            added = {id_: {"content": text} for text, id_ in optional("added_tokens.json").items()}
+        settings |= optional("chat_template.json")  # a processor's, from before the .jinja files
+        if (template := folder / "chat_template.jinja").is_file():
+            settings["chat_template"] = template.read_text(encoding="utf-8-sig")
+        model = optional("config.json") | optional("generation_config.json")
+        return cls(settings, added, model, any((folder / n).is_file() for n in PROCESSOR_FILES))
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """Such as {"bos_token": "<s>"}."""
+        return {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self.settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    @property
+    def rebuilt_as(self) -> str | None:
+        """The class whose own splitting rules transformers 5 puts in place of the file's."""
+        if self.model.get("model_type", "llama") != "llama":
+            return None
+        return str(self.settings.get("tokenizer_class")).removesuffix("Fast")
+
+    @property
+    def llama_space(self) -> str:
+        """Before which stretches of text LlamaTokenizer puts a space, if they have none."""
+        if self.settings.get("add_prefix_space") is False:
+            return "never"
+        return "always" if self.settings.get("legacy") else "first"
+
+    def model_ids(self, name: str) -> list[int]:
+        ids = self.model.get(name)
+        return [] if ids is None else [ids] if isinstance(ids, int) else [int(id_) for id_ in ids]
+
+    def chat(self) -> ChatTemplate | None:
+        source = self.settings.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        if not source:
+            return None
+        parts = self.has_processor and any(word in source for word in ("'image'", '"image"'))
+        return ChatTemplate(
+            source, self.named_tokens, parts, bos="if missing" if parts else "never"
+        )

@@ -1,0 +1,1 @@
+"""Pictures, and their rows among tokens."""

@@ -1,0 +1,1 @@
+"""Models in child processes, since runtimes crash and print."""

@@ -1,0 +1,153 @@
+"""Workers that each hold a model, share out jobs, and are replaced when they die."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from edgewise_core.errors import EdgewiseError
+from edgewise_core.workers.process import Worker, WorkerDiedError
+
+S = TypeVar("S")
+T = TypeVar("T")
+# A death while loading may come from outside, so loading is tried this often.
+_STARTS = 3
+
+
+class JobError(EdgewiseError):
+    def __init__(self, index: int, cause: BaseException) -> None:
+        super().__init__(str(cause))
+        self.index = index
+        self.cause = cause
+
+
+@dataclass(slots=True)
+class _Job:
+    index: int
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    replies: "queue.SimpleQueue[tuple[int, Any]]"
+    deaths: int = 0
+
+
+class Pool(Generic[S]):
+    """Starts one worker from each of `spawners` in the background, and calls `setup` on it."""
+
+    def __init__(
+        self, spawners: Sequence[Callable[[], Worker]], setup: Callable[[Worker], S]
+    ) -> None:
+        self.started: list[S] = []
+        """What `setup` returned, for each worker so far."""
+        self.losses: list[str] = []
+        self._setup = setup
+        self._changed = threading.Condition()
+        self._queues: list[deque[_Job]] = [deque() for _ in spawners]
+        self._workers: dict[int, Worker] = {}
+        self._alive = len(spawners)
+        self._failure: BaseException | None = None
+        self._closed = False
+        for slot, spawn in enumerate(spawners):
+            threading.Thread(target=self._serve, args=(slot, spawn), daemon=True).start()
+
+    def ready(self) -> S:
+        """Wait for the first worker's set-up."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.started or self._failure)
+            if self._failure is not None:
+                raise self._failure
+            return self.started[0]
+
+    def map(
+        self, function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]
+    ) -> Iterator[tuple[int, T]]:
+        """Yield (index, result) as jobs finish. Neighbouring jobs mostly go to the same worker."""
+        replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        with self._changed:
+            self.ready()
+            self._queues[0].extend(_Job(i, function, args, replies) for i, args in enumerate(jobs))
+            self._changed.notify_all()
+        try:
+            for _ in jobs:
+                index, result = replies.get()
+                if isinstance(result, BaseException):
+                    raise result if index < 0 else JobError(index, result)
+                yield index, result
+        finally:
+            with self._changed:
+                for waiting in self._queues:
+                    waiting.clear()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            workers = list(self._workers.values())
+        for worker in workers:
+            worker.close()
+
+    def _serve(self, slot: int, spawn: Callable[[], Worker]) -> None:
+        try:
+            failed_starts = 0
+            while not self._closed:
+                worker = self._workers[slot] = spawn()
+                try:
+                    self._start(worker)
+                    failed_starts = 0
+                    self._work(slot, worker)
+                except WorkerDiedError as death:
+                    if (failed_starts := failed_starts + 1) == _STARTS:
+                        raise EdgewiseError(
+                            f"The worker that was loading the model {death}. A file is damaged, so "
+                            "copy or export the model again; or memory is short, so use fewer "
+                            "--workers."
+                        ) from None
+                finally:
+                    worker.close()
+        except BaseException as error:
+            with self._changed:
+                self._alive -= 1
+                self.losses.append(f"One worker was given up. {error}")
+                if not self._alive:
+                    self._failure = error
+                    for waiting in filter(None, self._queues):
+                        waiting[0].replies.put((-1, error))
+                self._changed.notify_all()
+
+    def _start(self, worker: Worker) -> None:
+        outcome = self._setup(worker)
+        with self._changed:
+            self.started.append(outcome)
+            self._changed.notify_all()
+
+    def _work(self, slot: int, worker: Worker) -> None:
+        """Run jobs until the pool closes or the worker dies."""
+        while job := self._take(slot):
+            try:
+                job.replies.put((job.index, worker.call(job.function, *job.args)))
+            except WorkerDiedError as death:
+                job.deaths += 1
+                if job.deaths > 1:
+                    message = f"It killed a worker twice; the second {death}."
+                    job.replies.put((job.index, EdgewiseError(message)))
+                else:
+                    with self._changed:
+                        self.losses.append(f"A worker {death}. Its work was run again.")
+                        self._queues[slot].appendleft(job)
+                        self._changed.notify_all()
+                return
+            except Exception as error:
+                job.replies.put((job.index, error))
+
+    def _take(self, slot: int) -> _Job | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or any(self._queues))
+            if self._closed:
+                return None
+            own = self._queues[slot]
+            if not own:
+                # Take the far half of the longest queue: neighbours share cached prefixes.
+                longest = max(self._queues, key=len)
+                own.extendleft([longest.pop() for _ in range((len(longest) + 1) // 2)])
+            return own.popleft()

@@ -1,0 +1,179 @@
+"""A model on its workers, here or on a cluster."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from edgewise_core.backend import Backend
+from edgewise_core.errors import EdgewiseError, ModelError
+from edgewise_core.scoring.plan import Ids
+from edgewise_core.system import machine
+from edgewise_core.system.files import content_hash, file_digest, joined_hash
+from edgewise_core.workers import host
+from edgewise_core.workers.pool import JobError, Pool
+from edgewise_core.workers.process import Process, Worker
+
+T = TypeVar("T")
+
+
+@dataclass
+class Totals:
+    tokens_run: int = 0
+    pictures_encoded: int = 0
+    units: int = 0
+    resumed_units: int = 0
+    notices: set[str] = field(default_factory=set)
+    hardware: set[str] = field(default_factory=set)
+    peak_memory: dict[tuple[str, int], int] = field(default_factory=dict)
+
+    def add(self, reply: host.Reply) -> None:
+        self.tokens_run += reply.tokens_run
+        self.pictures_encoded += reply.pictures_encoded
+        self.notices.update(reply.notices)
+        self.hardware.add(reply.hardware)
+        self.peak_memory[reply.worker] = reply.peak_memory
+
+
+class Runner:
+    """Loads the model when it is first needed, or at `start`. `close` ends the workers."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        *,
+        workers: int | None = None,
+        threads: int | None = None,
+        share: bool = True,
+        fresh: bool = False,
+        ray: str | None = None,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.backend = backend
+        self.share = share
+        self.totals = Totals()
+        self.load_seconds = 0.0
+        self.before_start: Callable[[], None] = lambda: None
+        self.fresh = fresh
+        self.notify = notify
+        self._pool: Pool[host.Description] | None = None
+        self._description: host.Description | None = None
+        self._cluster = None
+        if ray is None:
+            self.workers, self.threads = machine.split(backend.memory(), workers, threads)
+        else:
+            from edgewise_core.workers.cluster import Cluster
+
+            self.threads = threads or 1
+            self._cluster = Cluster(ray, backend, workers, self.threads)
+            self.workers = self._cluster.workers
+        self._digests: Future[list[bytes]] = Future()
+        # An executor's thread would hold up the exit after Ctrl-C.
+        threading.Thread(target=self._hash_files, daemon=True).start()
+
+    def _hash_files(self) -> None:
+        try:
+            self._digests.set_result(list(map(file_digest, self.backend.files())))
+        except Exception as error:
+            self._digests.set_exception(error)
+
+    @property
+    def content_hash(self) -> str:
+        return joined_hash(self._digests.result())
+
+    @property
+    def description(self) -> host.Description:
+        return self._description or self.start().ready()
+
+    def hardware(self) -> list[str]:
+        """The kinds of processor that the model has loaded on so far."""
+        models = [self.description, *(self._pool.started if self._pool else [])]
+        return sorted({model.hardware for model in models})
+
+    def assume(self, description: host.Description) -> None:
+        """Take a stored description, so that the model is loaded only if there is work left."""
+        self._description = description
+
+    def start(self) -> Pool[host.Description]:
+        if self._pool is None:
+            self.before_start()
+            started = time.perf_counter()
+
+            def setup(worker: Worker) -> host.Description:
+                backend = self.backend
+                if self._cluster:
+                    backend = self._cluster.place(worker, self._digests.result())
+                if self._cluster and worker.call(code_hash, backend) != code_hash(self.backend):
+                    raise EdgewiseError(
+                        "A Ray node has another version of Edgewise or NumPy. Install the same "
+                        "versions on every node."
+                    )
+                description = worker.call(host.load, backend, self.threads)
+                self.load_seconds = self.load_seconds or time.perf_counter() - started
+                self._description = first = self._description or description
+                if first.behaviour() != description.behaviour():
+                    raise ModelError(
+                        f"The model loaded as {description.behaviour()} after it had loaded as "
+                        f"{first.behaviour()}. Install the same runtime on every node, or run "
+                        "`edgewise cache --clear`."
+                    )
+                return description
+
+            spawn = self._cluster.spawn if self._cluster else lambda: Process(self.threads)
+            self._pool = Pool([spawn] * self.workers, setup)
+        return self._pool
+
+    def unload(self) -> None:
+        """Free the model's memory. It is loaded again when it is next needed."""
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def close(self) -> None:
+        self.unload()
+        if self._cluster is not None:
+            self._cluster.close()
+
+    def call(self, function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> list[T]:
+        try:
+            return [result for _, result in sorted(self.start().map(function, jobs))]
+        except JobError as error:
+            raise error.cause from None
+
+    def encode(self, texts: Sequence[host.Text]) -> list[Ids]:
+        batches = [(texts[start : start + 256],) for start in range(0, len(texts), 256)]
+        return [ids for batch in self.call(host.encode, batches) for ids in batch]
+
+    def summary(self) -> dict[str, Any]:
+        """The model, and how it really ran."""
+        model = self.description
+        sharing = "tree" if model.facts.max_tree else "rollback" if model.facts.rewind else "none"
+        return {
+            "path": str(self.backend.path),
+            "hash": self.content_hash,
+            "size_mb": sum(path.stat().st_size for path in self.backend.files()) / 2**20,
+            "runtime": model.runtime,
+            "version": model.version,
+            "device": model.device,
+            "settings": model.settings,
+            "hardware": sorted(self.totals.hardware | {model.hardware}),
+            "workers": self.workers,
+            "threads": self.threads,
+            "sharing": sharing if self.share else "none",
+            "notices": [*model.notices, *sorted(self.totals.notices)],
+        }
+
+
+def code_hash(backend: Backend) -> str:
+    """A hash of our own code, which changes more often than its version number."""
+    files: list[Path] = []
+    for name in "edgewise_core", type(backend).__module__.partition(".")[0]:
+        top = Path(sys.modules[name].__file__ or "")
+        files += sorted(top.parent.rglob("*.py")) if top.name == "__init__.py" else [top]
+    return content_hash(files) + np.__version__

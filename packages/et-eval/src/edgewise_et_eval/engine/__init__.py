@@ -1,0 +1,1 @@
+"""Any ExecuTorch model as an Engine."""

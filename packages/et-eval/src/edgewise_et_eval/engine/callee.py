@@ -1,0 +1,131 @@
+"""One engine for every form of model: .pte file, exported program or eager module."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from edgewise_core.engine import Facts, Logits
+from edgewise_core.errors import ModelError
+from edgewise_et_eval.engine.embedder import Embedder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Callee:
+    """A model's forward call, and what its declared inputs say."""
+
+    run: Callable[[list[torch.Tensor]], torch.Tensor]
+    """From [tokens] or [tokens, positions] to logits."""
+    reset: Callable[[], None]
+    """Puts the model's state back as it was loaded."""
+    inputs: Sequence[tuple[Sequence[int], torch.dtype]]
+    """The largest shape and the type of each input. Shapes do not say which sizes can vary."""
+    context_length: int
+    quantised: bool = False
+    plain_cache: bool = False
+    """True when the cache is known to have a slot for every position, so that it never wraps."""
+    embedder: Embedder | None = None
+    """For a model whose decoder takes embeddings. `run` includes it."""
+
+    def __post_init__(self) -> None:
+        shapes = [list(shape) for shape, _ in self.inputs]
+        if not (
+            len(shapes) in (1, 2)
+            and all(dtype in (torch.int32, torch.int64) for _, dtype in self.inputs)
+            and shapes[0][:-1] == [1]
+            and shapes[-1] in ([1], [1, 1], shapes[0], shapes[0][1:])
+        ):
+            found = ", ".join(f"{list(shape)} {dtype}" for shape, dtype in self.inputs)
+            raise ModelError(
+                f"The model takes {found or 'no tensors'}. A language model takes integer tokens "
+                "[1, n] and, with a KV cache, one start position or n positions. Export it so."
+            )
+
+
+class CalleeEngine:
+    """Finds by trial what the model accepts and returns. `probes.prove` settles the rest."""
+
+    def __init__(self, callee: Callee) -> None:
+        self.callee = callee
+        self.reset_at_start = False
+        self._held: list[int] = []
+        widest = min(callee.inputs[0][0][1], callee.context_length)
+        self.min_call = next((n for n in (1, 2) if n < widest and self._accepts(n)), widest)
+        count = min(widest, max(2, self.min_call))
+        shape = list(self._run([0] * count, 0).shape)
+        if shape[:-1] not in ([1], [1, 1], [1, count]):
+            raise ModelError(
+                f"The model returns {shape} for {count} tokens, which is not a row of logits for "
+                "each token or for the last. Export a causal language model."
+            )
+        cached = len(callee.inputs) == 2
+        self.facts = Facts(
+            vocab_size=shape[-1],
+            context_length=callee.context_length if cached else widest,
+            max_call=widest,
+            all_rows=count > 1 and shape[:-1] == [1, count],
+            cached=cached,
+            pictures=bool(callee.embedder and callee.embedder.encoder),
+        )
+        if self.min_call > 1 and not self.facts.all_rows:
+            raise ModelError(
+                f"The model takes no fewer than {self.min_call} tokens a call and returns logits "
+                "for the last only, so a shorter text cannot be scored. Export it with dynamic "
+                "shapes or with full logits."
+            )
+        self.last_start = callee.context_length - self.min_call
+        # torch.export assumes two tokens a call, and its graphs check positions by that.
+        if cached and widest > 1 == self.min_call and not self._accepts(1, self.last_start):
+            self.last_start -= 1
+
+    def form(self) -> dict[str, Any]:
+        """For the results file."""
+        embedder = self.callee.embedder if self.facts.pictures else None
+        return {
+            "kv_cache": self.facts.cached,
+            "logits": "all" if self.facts.all_rows else "last",
+            "tokens_per_call": [self.min_call, self.facts.max_call],
+            **({"image_splitting": embedder.sight.split} if embedder else {}),
+        }
+
+    def for_pictures(self) -> dict[str, Any]:
+        """The fields of a `Model` that let it be shown pictures."""
+        embedder = self.callee.embedder
+        if embedder is None or embedder.encoder is None:
+            return {}
+        return {"gallery": embedder.gallery, "spell_picture": embedder.spell}
+
+    def amend(self, **facts: Any) -> None:
+        self.facts = dataclasses.replace(self.facts, **facts)
+
+    def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
+        if start == 0 and self.reset_at_start:
+            self.callee.reset()
+        # Where a call would have to pass the end of the cache, run some held tokens again.
+        self._held[start:] = tokens
+        first = min(start, self.last_start)
+        call = self._held[first:] if first < start else list(tokens)
+        count = len(call)
+        call += [0] * (self.min_call - count)  # on the right, where earlier tokens cannot see it
+        logits = self._run(call, first).reshape(-1, self.facts.vocab_size)
+        end = count if self.facts.all_rows else 1
+        result: Logits = logits[end - rows : end].cpu().float().numpy()
+        return result
+
+    def _run(self, tokens: list[int], start: int) -> torch.Tensor:
+        (_, token_type), *rest = self.callee.inputs
+        inputs = [torch.from_numpy(np.array([tokens])).to(token_type)]
+        for shape, dtype in rest:
+            positions = torch.arange(start, start + min(shape[-1], len(tokens)), dtype=dtype)
+            inputs.append(positions if len(shape) == 1 else positions[None])
+        return self.callee.run(inputs)
+
+    def _accepts(self, count: int, start: int = 0) -> bool:
+        try:
+            self._run([0] * count, start)
+        except ModelError:
+            return False
+        return True

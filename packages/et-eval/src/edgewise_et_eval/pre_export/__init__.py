@@ -1,0 +1,1 @@
+"""Running a model before it is a .pte file."""

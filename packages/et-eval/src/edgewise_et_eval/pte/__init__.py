@@ -1,0 +1,1 @@
+"""Running a .pte file."""

@@ -1,0 +1,70 @@
+"""Loading a .pte file in a worker."""
+
+from importlib.metadata import version
+
+from edgewise_core.backend import Model
+from edgewise_core.errors import UsageError
+from edgewise_et_eval.backends import PteBackend
+from edgewise_et_eval.engine.callee import CalleeEngine
+from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
+from edgewise_et_eval.engine.embedder import Sight
+from edgewise_et_eval.engine.probes import prove, prove_restart
+from edgewise_et_eval.engine.vocabulary import fit
+from edgewise_et_eval.pte.methods import callee_of
+from edgewise_et_eval.pte.runtime import PteFile
+
+# Longer calls fall out of the processor's cache and work through more of attention's masked
+# triangle; shorter ones starve the matrix kernels, the float32 ones first.
+_FASTEST_QUANTISED_CALL, _FASTEST_FLOAT_CALL = 64, 128
+
+
+def load(backend: PteBackend, threads: int) -> Model:
+    # Proving that the model can go back takes a single thread, and more mean loading it again.
+    file = PteFile(backend.path, backend.ptd, 1 if backend.scoring else threads)
+    sight = Sight(folder=backend.tokenizer.parent, split=backend.image_splitting)
+    engine = CalleeEngine(callee_of(file, backend.max_length, sight))
+    tokenizer = read_tokenizer(backend.tokenizer, backend.device_tokenizer)
+    tokenizer, notices = fit(tokenizer, engine.facts.vocab_size, file.metadata)
+    if backend.scoring or engine.min_call > 1:  # padding must be forgotten
+        file.set_threads(1)
+        notices += prove(engine)
+    else:
+        prove_restart(engine)
+    file.set_threads(threads)
+    facts = engine.facts
+    widest = facts.max_call or 1
+    if facts.cached and backend.share:
+        fastest = _FASTEST_QUANTISED_CALL if file.quantised else _FASTEST_FLOAT_CALL
+        engine.amend(max_call=max(engine.min_call, min(widest, fastest)))
+    if backend.scoring and widest > 1 and not facts.all_rows:
+        notices.append(
+            "The file gives logits for a call's last token only, so each scored token takes a "
+            "call. An export with full logits scores faster, perplexity most of all."
+        )
+    if facts.cached and file.context_length is None:
+        notices.append(
+            f"The file does not record the length of its cache, so {facts.context_length} is "
+            "taken. --max-length sets it."
+        )
+    generate = None
+    if backend.device_tokenizer:
+        from edgewise_et_eval.pte.runner import RunnerLoop
+
+        if engine.callee.embedder:
+            raise UsageError("--runner and --tokenizer_bin are for text-only files. Drop them.")
+
+        # The runner cuts a prompt by get_max_seq_len, which upstream sets one too high.
+        bound = engine.callee.inputs[0][0][1]
+        cuts_right = bound == 1 or file.metadata.get("get_max_seq_len") == [bound]
+        longest = None if cuts_right else bound
+        generate = RunnerLoop(backend, tokenizer, engine, longest, notices.append)
+    return Model(
+        engine=engine,
+        tokenizer=tokenizer,
+        runtime="executorch",
+        version=version("executorch"),
+        settings={**engine.form(), "runner": generate is not None},
+        notices=notices,
+        generate=generate,
+        **engine.for_pictures(),
+    )

@@ -1,0 +1,1 @@
+"""Running the model. This loads MNN, so it belongs in a worker."""

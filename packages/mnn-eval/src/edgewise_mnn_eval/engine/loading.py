@@ -1,0 +1,93 @@
+"""Loading a model in a worker, and proving which shortcuts it allows."""
+
+import dataclasses
+
+import MNN.nn
+import numpy as np
+
+from edgewise_core import tokenizer as tokenizers
+from edgewise_core.backend import Model
+from edgewise_core.errors import EdgewiseError
+from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
+from edgewise_core.system.files import check_length
+from edgewise_core.workers.process import native_output
+from edgewise_mnn_eval.engine import tree
+from edgewise_mnn_eval.engine.llm import MnnEngine
+from edgewise_mnn_eval.engine.tokenizer import MnnTokenizer, read_header
+from edgewise_mnn_eval.files.config import mnn_can_read
+from edgewise_mnn_eval.files.embeddings import Embeddings, check_layout
+from edgewise_mnn_eval.files.folder import ModelFolder
+from edgewise_mnn_eval.files.graph import weight_bytes
+from edgewise_mnn_eval.files.settings import BACKENDS
+
+MAX_TREE = 384
+
+
+def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
+    check_length(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
+    read_header(folder)
+    check_layout(folder)
+    device = folder.settings["backend_type"]
+    if device != "cpu":
+        _check_backend(device)
+    engine = MnnEngine(folder, threads)
+    embeddings = Embeddings(folder, engine.facts.vocab_size)
+    tokenizer = MnnTokenizer(engine.llm, folder, engine.facts.vocab_size)
+    tokenizers.check_size(tokenizer, engine.facts.vocab_size, "Export the model again.")
+    notices = [
+        f"MNN itself cannot read {path}, so this model would fail on a device. Save the file as "
+        "UTF-8 without a byte order mark."
+        for path in folder.config_files
+        if not mnn_can_read(path)
+    ]
+    if share and (shortfall := _allow_sharing(engine, folder, embeddings, threads)):
+        notices.append(shortfall)
+    return Model(
+        engine=engine,
+        tokenizer=tokenizer,
+        runtime="MNN",
+        version=MNN.version(),
+        device=device,
+        settings=folder.settings,
+        notices=notices,
+    )
+
+
+def _allow_sharing(
+    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int
+) -> str | None:
+    """Add the shortcuts that prove exact to the engine's facts, and say why if one is left out."""
+    if not rewind_is_exact(engine):
+        return "This model keeps state that cannot be rolled back, so each request runs on its own."
+    engine.facts = dataclasses.replace(engine.facts, rewind=True)
+    if reason := tree.obstacle(folder) or _try_tree(engine, folder, embeddings, threads):
+        engine.graph = None
+        return f"Sharing prefixes by KV rollback. Tree attention is off: {reason}."
+    engine.facts = dataclasses.replace(engine.facts, max_tree=MAX_TREE)
+    return None
+
+
+def _try_tree(
+    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int
+) -> str | None:
+    """Give the engine its graph, and say what is wrong with it if anything is."""
+    tokens = probe_tokens(engine.facts, 6, seed=0)
+    try:
+        engine.graph = tree.Graph(folder, embeddings, threads)
+        direct = engine.graph.causal(tokens)
+    except (ValueError, RuntimeError, SystemError):
+        return "the graph cannot be run directly"
+    if not np.array_equal(direct, engine.forward(tokens, 0, len(tokens))):
+        return "the graph gives other logits when it is run directly"
+    return None if tree_is_exact(engine) else "branches leak into each other"
+
+
+def _check_backend(name: str) -> None:
+    """MNN falls back to the CPU, and its only sign of that is a line on standard output."""
+    with native_output(1) as lines:
+        MNN.nn.create_runtime_manager(({"backend": BACKENDS[name]},))
+    if any("Can't Find type" in line for line in lines):
+        raise EdgewiseError(
+            f"MNN's {name} backend is not available here, and MNN would use the CPU instead. "
+            "Install a build of MNN that has it, or pass --set backend_type=cpu."
+        )

@@ -1,0 +1,108 @@
+"""Tree attention, by running the graph directly with our own mask and positions."""
+
+import contextlib
+import ctypes
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import MNN.expr
+import MNN.nn
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise_core.engine import Logits, tree_layout
+from edgewise_mnn_eval.files.embeddings import Embeddings
+from edgewise_mnn_eval.files.folder import ModelFolder
+from edgewise_mnn_eval.files.settings import LEVELS
+
+_DYNAMIC_OPTION_HINT, _ATTENTION_MODE_HINT = 5, 7
+
+
+def obstacle(folder: ModelFolder) -> str | None:
+    """Why a tree must not even be tried: a mask of the wrong shape kills the process."""
+    config = folder.config
+    if config["backend_type"] != "cpu":
+        return "it is used on the CPU only"
+    if config.get("attention_type", "full") != "full" or config.get("attention_mask") != "float":
+        return "the model has its own kind of attention mask"
+    extras = ("attn_scale", "is_mrope", "is_visual", "is_audio", "has_deepstack", "ple_embed_file")
+    return next((f"the model sets {key}" for key in extras if config.get(key)), None)
+
+
+class Graph:
+    """A second copy of the model, with no KV cache."""
+
+    def __init__(self, folder: ModelFolder, embeddings: Embeddings, threads: int) -> None:
+        self._output: Any = None  # first, so that it is freed before its module
+        self._embeddings = embeddings
+        settings = folder.settings
+        options = {key: LEVELS[settings[key]] for key in ("precision", "memory", "power")}
+        self._runtime = MNN.nn.create_runtime_manager(
+            ({"backend": 0, "numThread": threads, **options},)
+        )
+        self._runtime.set_hint(_DYNAMIC_OPTION_HINT, settings["dynamic_option"])
+        self._runtime.set_hint(_ATTENTION_MODE_HINT, settings["attention_mode"])
+        self._runtime.set_external(str(folder.file("llm_weight")))
+        self._module = MNN.nn.load_module_from_file(
+            str(folder.file("llm_model")),
+            ["input_ids", "attention_mask", "position_ids", "logits_index"],
+            ["logits"],
+            runtime_manager=self._runtime,
+            shape_mutable=True,
+            rearrange=True,
+        )
+
+    def causal(self, tokens: Sequence[int]) -> Logits:
+        """All rows of a plain sequence, with the scalar mask that MNN itself passes."""
+        return self._run(tokens, np.zeros((), np.float32), np.arange(len(tokens)), 0)
+
+    def tree(self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]) -> Logits:
+        count = len(tokens)
+        mask, depths = tree_layout(parents)
+        # The graph gives logits from one index on, so the wanted rows go last.
+        order = [*sorted(set(range(count)).difference(rows)), *rows]
+        mask = mask[np.ix_(order, order)][None, None]
+        with _flush_denormals():
+            return self._run([tokens[i] for i in order], mask, depths[order], count - len(rows))
+
+    def _run(
+        self, tokens: Sequence[int], mask: NDArray[Any], positions: NDArray[Any], first_row: int
+    ) -> Logits:
+        inputs = [
+            _constant(self._embeddings(tokens)[:, None], np.float32),
+            _constant(mask, np.float32),
+            _constant(positions[None], np.int32),
+            _constant(np.array([first_row]), np.int32),
+        ]
+        self._output = None
+        # What `read` returns is borrowed from the variable, so that is kept until the next call.
+        (self._output,) = self._module.forward(inputs)
+        logits: Logits = self._output.read()[0]
+        return logits
+
+
+def _constant(array: NDArray[Any], dtype: type) -> Any:
+    kind = MNN.expr.float if dtype is np.float32 else MNN.expr.int
+    return MNN.expr.const(
+        np.ascontiguousarray(array, dtype), list(array.shape), MNN.expr.NCHW, kind
+    )
+
+
+@contextlib.contextmanager
+def _flush_denormals() -> Iterator[None]:
+    """MNN gives a hidden token a weight near 1e-38 instead of 0, and x86 is slow on the
+    denormal products: a third of a 256-token tree's time."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        yield
+        return
+    libm = ctypes.CDLL(None)
+    saved = (ctypes.c_uint32 * 8)()  # fenv_t, which ends with the MXCSR register
+    libm.fegetenv(saved)
+    flushing = type(saved)(*saved[:7], saved[7] | 0x8040)
+    libm.fesetenv(flushing)
+    try:
+        yield
+    finally:
+        libm.fesetenv(saved)

@@ -1,0 +1,1 @@
+"""An exported folder, read and checked without MNN."""

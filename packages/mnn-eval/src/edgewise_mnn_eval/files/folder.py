@@ -1,0 +1,100 @@
+"""Finding the files of an exported model, as MNN finds them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.system.files import read_json_object
+from edgewise_mnn_eval.files import config as configs
+from edgewise_mnn_eval.files.config import FILE_NAMES, Layout
+from edgewise_mnn_eval.files.settings import resolve
+
+RECORD = "edgewise.json"
+"""What mnn-export knows and MNN's own files do not say."""
+RECORD_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    base: Path
+    config: Mapping[str, Any]
+    """config.json, llm_config.json and the user's settings, merged in that order."""
+    settings: Mapping[str, Any]
+    record: Mapping[str, Any]
+    config_files: tuple[Path, Path]
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Self:
+        """`path` is a config file, the folder that holds config.json, or a .mnn graph in it."""
+        path, graph = _config_and_graph(Path(path).absolute())
+        config = configs.read(path)
+        if graph and graph != config.get("llm_model", FILE_NAMES["llm_model"]):
+            config.update(llm_model=graph, llm_weight=f"{graph}.weight")
+        base = Path(config.get("base_dir", path.parent)).absolute()
+        description = base / config.get("llm_config", FILE_NAMES["llm_config"])
+        if not description.is_file() and "architectures" in config:
+            raise UsageError(f"{base} holds a Hugging Face model. Convert it with mnn-export.")
+        config = configs.merge(config, configs.read(_existing(description)))
+        if "hidden_size" not in config:
+            raise ModelError(f"{description} lacks hidden_size. Export the model again.")
+        configs.check(overrides, lambda _: "--set")
+        settings = resolve(config, overrides, lambda key: configs.place(key, path, description))
+        config = configs.merge(config, settings)
+        folder = cls(base, config, settings, _record(base / RECORD), (path, description))
+        folder.files()
+        return folder
+
+    def file(self, key: str) -> Path:
+        name: str = self.config.get(key, FILE_NAMES[key])
+        return self.base / name
+
+    @property
+    def tied(self) -> Layout | None:
+        return configs.layout(self.config.get("tie_embeddings"))
+
+    @property
+    def embeddings(self) -> Path:
+        in_weights = self.tied and self.tied.weight_offset
+        return self.file("llm_weight" if in_weights else "embedding_file")
+
+    def files(self) -> list[Path]:
+        described = filter(Path.is_file, [*self.config_files, self.base / RECORD])
+        needed = [*map(self.file, ("llm_model", "llm_weight", "tokenizer_file")), self.embeddings]
+        # Vision and audio encoders, per-layer embeddings and the like.
+        named = [v for k, v in self.config.items() if k.endswith(("_model", "_file"))]
+        names = [*named, "visual.mnn", "audio.mnn", "context.json"]
+        others = [self.base / f"{name}{end}" for name in names for end in ("", ".weight")]
+        found = [*described, *map(_existing, needed), *filter(Path.is_file, others)]
+        return list(dict.fromkeys(found))
+
+
+def _config_and_graph(path: Path) -> tuple[Path, str | None]:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a model's config.json or its folder.")
+    graph = None
+    if path.is_dir():
+        path = path / "config.json"
+    elif path.suffix.lower() == ".mnn":
+        path, graph = path.with_name("config.json"), path.name
+    elif path.suffix.lower() != ".json":
+        raise UsageError(f"{path} is no MNN model. Name its config.json, llm.mnn or folder.")
+    if not path.is_file():
+        raise ModelError(f"{path} is missing. Export the model again, or name its config file.")
+    return path, graph
+
+
+def _record(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    if read_json_object(path).get("format", RECORD_FORMAT) != RECORD_FORMAT:
+        raise ModelError(f"{path} comes from a later mnn-export. Upgrade mnn-eval.")
+    return configs.read(path, configs.RECORD_TYPES)
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file() or not path.stat().st_size:
+        raise ModelError(f"{path} is missing or empty. Copy or export the model again.")
+    return path

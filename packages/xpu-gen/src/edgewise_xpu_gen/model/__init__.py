@@ -1,0 +1,1 @@
+"""The architectures, written once for every engine."""

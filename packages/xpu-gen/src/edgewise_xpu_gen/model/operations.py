@@ -1,0 +1,81 @@
+"""The operations that architectures are written in, and the weights that they name."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgewise_xpu_gen.model.config import Mixture
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix or vector, made by stacking tensors of the checkpoint."""
+
+    name: str
+    parts: dict[str, int]
+    """Each tensor's name and its number of rows."""
+    columns: int | None = None
+    """None for a vector."""
+    min_bits: Literal[4, 8, 32] = 32
+    order: NDArray[np.intp] | None = None
+    """Row i is row `order[i]` of the stack."""
+
+    @property
+    def rows(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    frequencies: NDArray[np.float32]
+    """RoPE turns the last `2 * len(frequencies)` values of each query and key, half with half."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    mixture: Mixture
+    router: Weight
+    choice_bias: Weight
+    gate_up: Sequence[Weight]
+    down: Sequence[Weight]
+
+
+class Operations(Protocol[T]):
+    """A `T` stands for [tokens, width] values. Each engine turns these calls into its own code."""
+
+    def embed(self, table: Weight) -> T: ...
+
+    def norm(self, x: T, weight: Weight, eps: float) -> T:
+        """RMS norm of each run of `weight.rows` values."""
+        ...
+
+    def linear(self, x: T, weight: Weight, bias: Weight | None = None) -> T: ...
+
+    def split(self, x: T, widths: Sequence[int]) -> Sequence[T]: ...
+
+    def add(self, x: T, y: T) -> T: ...
+
+    def swiglu(self, x: T) -> T:
+        """SiLU of the first half, times the second half."""
+        ...
+
+    def attention(self, q: T, k: T, v: T, shape: Attention, key_end: T | None = None) -> T:
+        """RoPE and causal attention, with a cache of its own. `key_end` ends every head's key."""
+        ...
+
+    def experts(self, x: T, experts: Experts) -> T:
+        """The weighted sum of the SwiGLU networks that the router picks for each token."""
+        ...
+
+    def wanted(self, x: T) -> T:
+        """Only the tokens whose logits were asked for."""
+        ...

@@ -1,0 +1,1 @@
+"""Reading, quantising and storing weights."""
