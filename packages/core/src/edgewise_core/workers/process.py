@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import os
@@ -12,13 +13,16 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
-from edgewise_core.errors import EdgewiseError
+from edgewise_core.errors import EdgewiseError, reason
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
+_LOOKS = 10
 
 
 class WorkerDiedError(EdgewiseError):
@@ -71,21 +75,24 @@ def guarded(function: Callable[..., T], *args: Any) -> T | EdgewiseError:
     except EdgewiseError as error:
         return error
     except Exception as error:
-        failure = EdgewiseError(f"{type(error).__name__}: {error}")
+        failure = EdgewiseError(f"{type(error).__name__}: {reason(error)}")
         failure.add_note(traceback.format_exc())
         return failure
 
 
 class Process:
-    """A local worker. On Linux it is killed when the thread that made it ends, however it ends.
+    """A local worker, for any thread to call. On Linux it dies with us, however we end.
 
+    With `patience`, it is killed after so many seconds of a call in which it does nothing.
     multiprocessing would import the user's script again, and so break any without a main guard.
     """
 
-    def __init__(self, threads: int | None = None) -> None:
-        self._closing = threading.Lock()
+    def __init__(self, threads: int | None = None, patience: float | None = None) -> None:
+        self._calling, self._closing = threading.Lock(), threading.Lock()
+        self._patience = patience
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
+        start = functools.partial(
+            subprocess.Popen,
             [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({os.getpid()})"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -96,18 +103,26 @@ class Process:
                 "PYTHONPATH": os.pathsep.join(sys.path),
             },
         )
+        self._keeper = _Keeper(start, self._calling.locked, patience)
+        self._keeper.start()
+        weakref.finalize(self, self._keeper.dismissed.set).atexit = False
+        self._process = self._keeper.child.result()
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         stdin, stdout = self._process.stdin, self._process.stdout
         assert stdin is not None
         assert stdout is not None
         message = pickle.dumps((function, args))
-        try:
-            stdin.write(message)
-            stdin.flush()
-            result: T = pickle.load(stdout)
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-            raise WorkerDiedError(self._cause()) from None
+        with self._calling:
+            try:
+                stdin.write(message)
+                stdin.flush()
+                result: T = pickle.load(stdout)
+            except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+                raise WorkerDiedError(self._cause()) from None
+            except BaseException:
+                self.close()  # or the next call would get this one's reply
+                raise
         if isinstance(result, EdgewiseError):
             raise result
         return result
@@ -115,6 +130,7 @@ class Process:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._keeper.dismissed.set()
         # A pool and the worker's own thread may both be here, and a pipe's close is not atomic.
         with self._closing:
             for file in (self._process.stdin, self._process.stdout, self._log):
@@ -123,8 +139,14 @@ class Process:
 
     def _cause(self) -> str:
         code = self._process.wait()
-        if code >= 0:
+        if self._keeper.found_idle:
+            cause = f"did nothing for {self._patience:g} seconds (EDGEWISE_PATIENCE sets how long)"
+        elif code >= 0:
             cause = f"exited with code {code}"
+        elif -code == signal.SIGPROF:
+            cause = "computed for far longer than its work can take, so it was stuck"
+        elif self._keeper.dismissed.is_set():
+            cause = "was closed"
         elif -code == signal.SIGKILL:
             cause = "was killed by SIGKILL, which mostly means that memory ran out"
         else:
@@ -134,6 +156,65 @@ class Process:
             if lines := self._log.read().decode(errors="replace").strip().splitlines():
                 cause += f" (its last output: {lines[-1]!r})"
         return cause
+
+
+class _Keeper(threading.Thread):
+    """Starts the child and outlives it: Linux kills it when the thread that started it ends."""
+
+    def __init__(
+        self,
+        spawn: Callable[[], "subprocess.Popen[Any]"],
+        busy: Callable[[], bool],
+        patience: float | None,
+    ) -> None:
+        super().__init__(daemon=True)
+        self.child: Future[subprocess.Popen[bytes]] = Future()
+        self.dismissed = threading.Event()
+        self.found_idle = False
+        self._spawn, self._busy, self._patience = spawn, busy, patience
+
+    def run(self) -> None:
+        try:
+            child = self._spawn()
+        except Exception as error:
+            self.child.set_exception(error)
+            return
+        self.child.set_result(child)
+        # Looks are counted, and not seconds, so that Ctrl-Z or a closed lid is no fault.
+        idle, before = 0, None
+        while not self.dismissed.wait(self._patience and self._patience / _LOOKS):
+            now = _activity(child.pid) if self._busy() else None
+            idle, before = idle + 1 if now and now == before else 0, now
+            if idle == _LOOKS:
+                self.found_idle = True
+                break
+        child.kill()
+        child.wait()
+
+
+def _activity(pid: int) -> list[Any] | None:
+    """Counters of which one moves while a process computes, reads or wakes, or a child does."""
+    import psutil
+
+    try:
+        family = [top := psutil.Process(pid), *top.children(recursive=True)]
+        return [(one.cpu_times(), one.num_ctx_switches().voluntary) for one in family]
+    except psutil.Error:
+        return None
+
+
+@contextlib.contextmanager
+def cpu_limit(seconds: float) -> Iterator[None]:
+    """In a worker: die once the block has computed for this long. It needs no GIL, and time spent
+    waiting for a busy machine does not count."""
+    if sys.platform == "win32":
+        yield
+        return
+    signal.setitimer(signal.ITIMER_PROF, min(seconds, 1e8))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def serve(parent: int) -> None:
