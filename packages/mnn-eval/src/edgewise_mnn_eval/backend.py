@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.backend import Model
+from edgewise_core.backend import Model, Opening
 from edgewise_core.errors import UsageError
-from edgewise_mnn_eval.files.folder import ModelFolder
+from edgewise_mnn_eval.files.folder import ModelFolder, is_mnn
 
 
 class MnnBackend:
@@ -18,6 +18,7 @@ class MnnBackend:
         exact: bool = False,
         settings: Mapping[str, Any] | None = None,
         share: bool = True,
+        scoring: bool = True,
     ) -> None:
         overrides = dict(settings or {})
         if exact and overrides.setdefault("memory", "normal") != "normal":
@@ -25,7 +26,7 @@ class MnnBackend:
         self.path = Path(path).absolute()
         self.folder = ModelFolder.open(path, overrides)
         self.source: str | None = self.folder.record.get("source")
-        self._share = share
+        self._share, self._tree = share, share and scoring
 
     def files(self) -> list[Path]:
         return self.folder.files()
@@ -36,9 +37,16 @@ class MnnBackend:
         bits = self.folder.record.get("bits", tied.quant_bit if tied else 4)
         expanded = self.folder.settings["memory"] != "low" or bits == 16
         one_copy = weights * (32 / bits if expanded else 1.3)
-        return int(one_copy * (2 if self._share else 1)) + 400 * 2**20
+        return int(one_copy * (2 if self._tree else 1)) + 400 * 2**20
 
     def load(self, threads: int) -> Model:
         from edgewise_mnn_eval.engine.loading import load
 
-        return load(self.folder, threads, share=self._share)
+        return load(self.folder, threads, share=self._share, tree=self._tree)
+
+
+def open_model(name: str, opening: Opening) -> MnnBackend | None:
+    """The entry point `mnn` of `edgewise.runtimes`."""
+    if not is_mnn(Path(name)):
+        return None
+    return MnnBackend(name, settings=opening.settings, share=opening.share, scoring=opening.scoring)

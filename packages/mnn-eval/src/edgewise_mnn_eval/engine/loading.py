@@ -11,7 +11,7 @@ from edgewise_core.errors import EdgewiseError
 from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
 from edgewise_core.system.files import check_length
 from edgewise_core.workers.process import native_output
-from edgewise_mnn_eval.engine import tree
+from edgewise_mnn_eval.engine import tree as trees
 from edgewise_mnn_eval.engine.llm import MnnEngine
 from edgewise_mnn_eval.engine.tokenizer import MnnTokenizer, read_header
 from edgewise_mnn_eval.files.config import mnn_can_read
@@ -23,7 +23,7 @@ from edgewise_mnn_eval.files.settings import BACKENDS
 MAX_TREE = 384
 
 
-def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
+def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model:
     check_length(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
     read_header(folder)
     check_layout(folder)
@@ -40,7 +40,7 @@ def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
         for path in folder.config_files
         if not mnn_can_read(path)
     ]
-    if share and (shortfall := _allow_sharing(engine, folder, embeddings, threads)):
+    if share and (shortfall := _allow_sharing(engine, folder, embeddings, threads, tree)):
         notices.append(shortfall)
     return Model(
         engine=engine,
@@ -54,13 +54,16 @@ def load(folder: ModelFolder, threads: int, *, share: bool) -> Model:
 
 
 def _allow_sharing(
-    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int
+    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int, tree: bool
 ) -> str | None:
     """Add the shortcuts that prove exact to the engine's facts, and say why if one is left out."""
     if not rewind_is_exact(engine):
-        return "This model keeps state that cannot be rolled back, so each request runs on its own."
+        alone = "This model keeps state that cannot be rolled back, so requests run one by one."
+        return alone if tree else None
     engine.facts = dataclasses.replace(engine.facts, rewind=True)
-    if reason := tree.obstacle(folder) or _try_tree(engine, folder, embeddings, threads):
+    if not tree:
+        return None
+    if reason := trees.obstacle(folder) or _try_tree(engine, folder, embeddings, threads):
         engine.graph = None
         return f"Sharing prefixes by KV rollback. Tree attention is off: {reason}."
     engine.facts = dataclasses.replace(engine.facts, max_tree=MAX_TREE)
@@ -73,7 +76,7 @@ def _try_tree(
     """Give the engine its graph, and say what is wrong with it if anything is."""
     tokens = probe_tokens(engine.facts, 6, seed=0)
     try:
-        engine.graph = tree.Graph(folder, embeddings, threads)
+        engine.graph = trees.Graph(folder, embeddings, threads)
         direct = engine.graph.causal(tokens)
     except (ValueError, RuntimeError, SystemError):
         return "the graph cannot be run directly"

@@ -1,6 +1,7 @@
 """Finding the files of an exported model, as MNN finds them."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,6 +70,17 @@ class ModelFolder:
         others = [self.base / f"{name}{end}" for name in names for end in ("", ".weight")]
         found = [*described, *map(_existing, needed), *filter(Path.is_file, others)]
         return list(dict.fromkeys(found))
+
+
+def is_mnn(path: Path) -> bool:
+    """Whether `path` is meant as an MNN model, sound or not."""
+    if path.suffix.lower() == ".json" and path.is_file():
+        if re.search(b'"(llm_model|base_dir)"', path.read_bytes()):
+            return True
+        path = path.parent
+    if path.is_dir():
+        return (path / FILE_NAMES["llm_config"]).exists() or any(path.glob("*.mnn"))
+    return path.suffix.lower() == ".mnn"
 
 
 def _config_and_graph(path: Path) -> tuple[Path, str | None]:
