@@ -4,8 +4,11 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from edgewise_core.backend import Model
+import click
+
+from edgewise_core.backend import Model, Opening
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.system.hub import model_folder, source_name
 from edgewise_core.tokenizer_files import tokenizer_files
@@ -14,6 +17,14 @@ from edgewise_et_eval.engine.vocabulary import tokenizer_beside
 from edgewise_et_eval.export.record import recorded_source
 
 _TORCH_BYTES = 400 * 2**20
+_SETTINGS: Mapping[str, click.ParamType[Any]] = {
+    "tokenizer": click.STRING,
+    "ptd": click.Path(path_type=Path),
+    "runner": click.BOOL,
+    "tokenizer_bin": click.Path(path_type=Path),
+    "device": click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    "image_splitting": click.BOOL,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +37,7 @@ class PteBackend:
     max_length: int | None = None
     share: bool = True
     scoring: bool = True
-    """False when the model only continues prompts, each from its start."""
+    """False when the model only generates, so that going back need not be proved."""
     image_splitting: bool = True
 
     @property
@@ -48,7 +59,7 @@ class PteBackend:
         os.environ.update(thread_limits(1))
         from edgewise_et_eval.pte.loading import load
 
-        return load(self, threads)
+        return load(**vars(self), threads=threads)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +82,7 @@ class ProgramBackend:
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.pre_export.program import load
 
-        return load(self, threads)
+        return load(self.path, self.tokenizer, self.max_length, self.device, threads)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,14 +115,46 @@ class EagerBackend:
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.pre_export.eager import load
 
-        return load(self, threads)
+        arguments = {name: value for name, value in vars(self).items() if name != "source"}
+        return load(**arguments, threads=threads)
 
     def _folder_files(self) -> list[Path]:
         return [self.path / "config.json", *sorted(self.path.glob("*.safetensors"))]
 
 
-def find_tokenizer(named: str | Path | None, model_file: Path) -> Path:
-    return tokenizer_files(named)[0] if named else tokenizer_beside(model_file)
+def find_tokenizer(named: str | Path | None, model_file: Path, source: str | None = None) -> Path:
+    """The one that the user named, else the one beside the file, else its source's."""
+    if found := None if named else tokenizer_beside(model_file):
+        return found
+    if chosen := named or source:
+        return tokenizer_files(chosen)[0]
+    raise UsageError(
+        f"There is no tokenizer beside {model_file}. Give --tokenizer (for `edgewise`, --set "
+        "tokenizer=...) a Hub id, a folder, a tokenizer.json, or a SentencePiece or tiktoken file."
+    )
+
+
+def open_model(name: str, opening: Opening) -> PteBackend | ProgramBackend | None:
+    """This package's entry point in `edgewise.runtimes`."""
+    path = Path(name)
+    if not (_pte_files(path) if path.is_dir() else path.suffix.lower() in (".pte", ".pt2")):
+        return None
+    settings = {}
+    for key, value in opening.settings.items():
+        if key not in _SETTINGS:
+            raise UsageError(f"ExecuTorch has no setting {key}. It has: {', '.join(_SETTINGS)}.")
+        try:
+            settings[key] = _SETTINGS[key].convert(str(value), None, None)
+        except click.BadParameter as error:
+            raise UsageError(f"The setting {key} is wrong: {error.message}") from error
+    return open_file(
+        path,
+        max_length=opening.max_length,
+        share=opening.share,
+        scoring=opening.scoring,
+        reference=opening.reference,
+        **settings,
+    )
 
 
 def open_file(
@@ -126,18 +169,19 @@ def open_file(
     scoring: bool = True,
     device: str = "auto",
     image_splitting: bool = True,
+    reference: str | None = None,
 ) -> PteBackend | ProgramBackend:
     """`path` is a .pte or .pt2 file, or a folder with one .pte file in it."""
     path = path.absolute()
     if path.is_dir():
-        found = sorted(file for file in path.iterdir() if file.suffix.lower() == ".pte")
+        found = _pte_files(path)
         if len(found) != 1:
             raise UsageError(f"{path} holds {len(found)} .pte files. Name the file itself.")
         (path,) = found
     for file in filter(None, (path, ptd, tokenizer_bin)):
         if not file.is_file():
             raise ModelError(f"There is no file {file}. Check the path.")
-    vocabulary = find_tokenizer(tokenizer or tokenizer_bin, path)
+    vocabulary = find_tokenizer(tokenizer or tokenizer_bin, path, reference)
     if path.suffix.lower() == ".pt2":
         if ptd or runner or tokenizer_bin:
             raise UsageError("--ptd, --runner and --tokenizer_bin have no meaning for a .pt2 file.")
@@ -167,6 +211,10 @@ def hub_model(name: str, tokenizer: str | Path | None) -> tuple[Path, Path, str]
             "with --pte, or a checkpoint with --checkpoint and --params."
         )
     return folder, tokenizer_files(tokenizer or folder)[0], source_name(name)
+
+
+def _pte_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.suffix.lower() == ".pte")
 
 
 def _size(files: list[Path]) -> int:

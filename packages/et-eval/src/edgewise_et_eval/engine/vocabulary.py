@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.errors import ModelError
 from edgewise_core.tokenizer import check_size
 from edgewise_core.tokenizer_files import FileTokenizer, find_vocabulary
 
@@ -16,16 +16,11 @@ def own_tokenizer_folder(model_file: Path) -> Path:
     return model_file.with_suffix(".tokenizer")
 
 
-def tokenizer_beside(model_file: Path) -> Path:
+def tokenizer_beside(model_file: Path) -> Path | None:
     for folder in (own_tokenizer_folder(model_file), model_file.parent):
         if found := find_vocabulary(folder):
             return found
-    if (binary := model_file.with_name("tokenizer.bin")).is_file():
-        return binary
-    raise UsageError(
-        f"There is no tokenizer beside {model_file}. Give --tokenizer a Hub id, a folder, a "
-        "tokenizer.json, or a SentencePiece or tiktoken file."
-    )
+    return next(filter(Path.is_file, [model_file.with_name("tokenizer.bin")]), None)
 
 
 def fit(

@@ -1,6 +1,7 @@
 """Running a model before export: after its source transforms, or as a quantised graph."""
 
 import tempfile
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,8 @@ from executorch.examples.models.llama import export_llama_lib
 from executorch.examples.models.llama.attention import SDPA
 
 from edgewise_core.backend import Model
-from edgewise_core.errors import EdgewiseError, ModelError, UsageError
+from edgewise_core.errors import EdgewiseError, ModelError, UsageError, reason
 from edgewise_core.system.files import staged
-from edgewise_et_eval.backends import EagerBackend
 from edgewise_et_eval.engine.embedder import Embedder, Encoder, Sight
 from edgewise_et_eval.pre_export.expansion import expand_weights
 from edgewise_et_eval.pre_export.image_encoder import ImageEncoder, to_8_bits
@@ -20,18 +20,30 @@ from edgewise_et_eval.pre_export.program import choose_device, finish, module_ca
 from edgewise_et_eval.pre_export.source_transforms import omissions, parse_flags, prepare
 
 
-def load(backend: EagerBackend, threads: int) -> Model:
+def load(
+    *,
+    path: Path,
+    tokenizer: Path,
+    params: Path | None,
+    flags: Sequence[str],
+    file_flags: Mapping[str, Path],
+    max_length: int | None,
+    device: str,
+    save_to: str | None,
+    image_splitting: bool,
+    threads: int,
+) -> Model:
     torch.set_num_threads(threads)
-    args = parse_flags(backend)
+    args = parse_flags(flags, file_flags, tokenizer)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            manager, config, names, encoder = prepare(backend, args, Path(scratch))
+            manager, config, names, encoder = prepare(path, params, max_length, args, Path(scratch))
         model = manager.model.eval()
         notices = omissions(model, args, names)
-        if backend.save_to:
+        if save_to:
             state = {name: t for name, t in model.state_dict().items() if "kv_cache" not in name}
-            with staged(Path(backend.save_to)) as path:
-                torch.save(state, path)
+            with staged(Path(save_to)) as file:
+                torch.save(state, file)
         _, quantizers, _ = export_llama_lib.get_quantizer_and_quant_params(config)
         if args.pt2e_quantize and not quantizers:
             raise UsageError(
@@ -43,14 +55,13 @@ def load(backend: EagerBackend, threads: int) -> Model:
     except EdgewiseError:
         raise
     except Exception as error:  # the export library checks its input with assert and Exception
-        reason = " ".join(str(error).split())[:400] or type(error).__name__
         raise ModelError(
-            f"ExecuTorch cannot prepare {backend.path} with these options ({reason}). "
+            f"ExecuTorch cannot prepare {path} with these options ({reason(error)}). "
             "Check that the options and params suit the model."
         ) from error
 
     cpu_kernels = args.use_sdpa_with_kv_cache or args.quantize_kv_cache
-    device = choose_device(backend.device, cpu_kernels=cpu_kernels)
+    device = choose_device(device, cpu_kernels=cpu_kernels)
     context = args.max_context_length
     if quantizers and device != "cpu":
         callee = program_callee(manager._export(manager.pre_autograd_graph_module), device, context)
@@ -65,7 +76,8 @@ def load(backend: EagerBackend, threads: int) -> Model:
         if encoder and not quantizers:  # a traced graph has its token table inside
             encoder = to_8_bits(encoder) if args.quantization_mode else encoder
             expand_weights(encoder.to(device))
-            embedder = _embedder(backend, model, encoder, device)
+            sight = Sight(folder=tokenizer.parent, split=image_splitting)
+            embedder = _embedder(sight, model, encoder, device)
 
         def call(tensors: list[torch.Tensor]) -> Any:
             options = [{"input_pos": position} for position in tensors[1:]]
@@ -88,12 +100,12 @@ def load(backend: EagerBackend, threads: int) -> Model:
         )
     settings = {
         "stage": "graph" if quantizers else "eager",
-        "flags": [*backend.flags, *backend.file_flags],
+        "flags": [*flags, *file_flags],
         "torchao": version("torchao"),
     }
     return finish(
         callee,
-        backend.tokenizer,
+        tokenizer,
         threads=threads,
         device=device,
         settings=settings,
@@ -108,7 +120,7 @@ def _attend_to_held_tokens(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return start, queries, keys[:, :, :end], values[:, :, :end], batch, count, mask[:, :end]
 
 
-def _embedder(backend: EagerBackend, model: Any, encoder: ImageEncoder, device: str) -> Embedder:
+def _embedder(sight: Sight, model: Any, encoder: ImageEncoder, device: str) -> Embedder:
     return Embedder(
         lambda tokens: model.tok_embeddings(tokens.to(device)),
         model.max_context_len,
@@ -118,7 +130,7 @@ def _embedder(backend: EagerBackend, model: Any, encoder: ImageEncoder, device: 
             dtype=torch.float32,
             rows=encoder.rows,
         ),
-        Sight(folder=backend.tokenizer.parent, split=backend.image_splitting),
+        sight,
     )
 
 

@@ -10,8 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from edgewise_core.backend import Model
-from edgewise_core.errors import ModelError, UsageError
-from edgewise_et_eval.backends import ProgramBackend
+from edgewise_core.errors import ModelError, UsageError, reason
 from edgewise_et_eval.engine.callee import Callee, CalleeEngine
 from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
 from edgewise_et_eval.engine.embedder import Embedder
@@ -58,9 +57,8 @@ def module_callee(
                 tensors = [embedder(tensors[0]), *tensors[1:]] if embedder else tensors
                 return pytree.tree_leaves(call([tensor.to(device) for tensor in tensors]))[0]
         except (RuntimeError, AssertionError, IndexError) as error:
-            reason = str(error).strip().partition("\n")[0]
             raise ModelError(
-                f"The model failed on {tensors[0].shape[1]} tokens: {reason}"
+                f"The model failed on {tensors[0].shape[1]} tokens: {reason(error)}"
             ) from error
 
     return Callee(
@@ -133,7 +131,7 @@ def finish(
     )
 
 
-def load(backend: ProgramBackend, threads: int) -> Model:
+def load(path: Path, tokenizer: Path, max_length: int | None, device: str, threads: int) -> Model:
     # These register the operators and tensor types that ExecuTorch's programs use.
     import executorch.examples.models.llama.source_transformation.quantize
     import executorch.extension.llm.custom_ops.custom_ops
@@ -141,11 +139,10 @@ def load(backend: ProgramBackend, threads: int) -> Model:
 
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"
     try:
-        program = torch.export.load(backend.path)
+        program = torch.export.load(path)
     except Exception as error:  # zip, JSON, pickle and torch's own errors
-        reason = str(error).strip().partition("\n")[0]
         raise ModelError(
-            f"Cannot load {backend.path} as an exported program ({reason}). It is damaged, needs "
+            f"Cannot load {path} as an exported program ({reason(error)}). It is damaged, needs "
             "an operator that is not installed, or is from another torch: export it again."
         ) from error
     tensors = {**program.state_dict, **program.constants}
@@ -156,7 +153,7 @@ def load(backend: ProgramBackend, threads: int) -> Model:
         for name, tensor in tensors.items()
         if name.endswith("k_cache") or "key_cache" in name
     ]
-    context = max(masks or caches or [backend.max_length or DEFAULT_LENGTH])
-    device = choose_device(backend.device, cpu_kernels="llama" in _operators(program))
+    context = max(masks or caches or [max_length or DEFAULT_LENGTH])
+    device = choose_device(device, cpu_kernels="llama" in _operators(program))
     callee = program_callee(program, device, context)
-    return finish(callee, backend.tokenizer, threads=threads, device=device, settings={})
+    return finish(callee, tokenizer, threads=threads, device=device, settings={})

@@ -1,6 +1,7 @@
 """Building a model with ExecuTorch's export library, from a checkpoint or a Hugging Face folder."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,48 +12,47 @@ from executorch.extension.llm.export.config.llm_config import LlmConfig
 
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.system.files import read_json_object
-from edgewise_et_eval.backends import EagerBackend
 from edgewise_et_eval.pre_export.huggingface import DEFAULT_LENGTH, Converted, convert
 from edgewise_et_eval.pre_export.image_encoder import ImageEncoder
 
 
-def parse_flags(backend: EagerBackend) -> Any:
+def parse_flags(flags: Sequence[str], file_flags: Mapping[str, Path], tokenizer: Path) -> Any:
     def refuse(message: str) -> None:
         raise UsageError(f"ExecuTorch's exporter refuses an option: {message}")
 
     parser = export_llama_lib.build_args_parser()
     parser.error = refuse
     parser.set_defaults(max_context_length=0, generate_full_logits=True)
-    files = [word for flag, path in backend.file_flags.items() for word in (flag, str(path))]
-    args = parser.parse_args([*backend.flags, *files])
+    files = [word for flag, path in file_flags.items() for word in (flag, str(path))]
+    args = parser.parse_args([*flags, *files])
     if args.calibration_seq_length:
-        args.tokenizer_path = str(backend.tokenizer)
+        args.tokenizer_path = str(tokenizer)
     return args
 
 
 def prepare(
-    backend: EagerBackend, args: Any, scratch: Path
+    path: Path, params_file: Path | None, max_length: int | None, args: Any, scratch: Path
 ) -> tuple[Any, Any, list[str], ImageEncoder | None]:
     """The export manager, its config, the names of the weights, and any image encoder."""
     checkpoint, params = scratch / "checkpoint.pth", scratch / "params.json"
-    length = max(backend.max_length or 0, args.max_context_length) or None
+    length = max(max_length or 0, args.max_context_length) or None
     source: Converted | None = None
-    if backend.params:
-        values = _read_params(backend.params)
-        weights = _read_checkpoint(backend.path)
+    if params_file:
+        values = _read_params(params_file)
+        weights = _read_checkpoint(path)
         # Upstream takes "int8" or "8da4w" anywhere in the path to mean quantised weights.
         if any(name.endswith(".scales") for name in weights):
-            checkpoint = backend.path
+            checkpoint = path
         else:
-            checkpoint.symlink_to(backend.path)
+            checkpoint.symlink_to(path)
     else:
-        source = convert(backend.path, length)
+        source = convert(path, length)
         values, weights, length = source.params, source.weights, source.length
         torch.save(weights, checkpoint)
     params.write_text(json.dumps(values), encoding="utf-8")
     args.checkpoint, args.params = str(checkpoint), str(params)
     args.max_context_length = length or DEFAULT_LENGTH
-    args.max_seq_length = backend.max_length or args.max_context_length
+    args.max_seq_length = max_length or args.max_context_length
     config = LlmConfig.from_args(args)
     manager = export_llama_lib._prepare_for_llama_export(config)
     if source:

@@ -1,10 +1,10 @@
 """Loading a .pte file in a worker."""
 
 from importlib.metadata import version
+from pathlib import Path
 
 from edgewise_core.backend import Model
 from edgewise_core.errors import UsageError
-from edgewise_et_eval.backends import PteBackend
 from edgewise_et_eval.engine.callee import CalleeEngine
 from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
 from edgewise_et_eval.engine.embedder import Sight
@@ -18,14 +18,26 @@ from edgewise_et_eval.pte.runtime import PteFile
 _FASTEST_QUANTISED_CALL, _FASTEST_FLOAT_CALL = 64, 128
 
 
-def load(backend: PteBackend, threads: int) -> Model:
+def load(
+    *,
+    path: Path,
+    tokenizer: Path,
+    ptd: Path | None,
+    device_tokenizer: Path | None,
+    max_length: int | None,
+    share: bool,
+    scoring: bool,
+    image_splitting: bool,
+    threads: int,
+) -> Model:
     # Proving that the model can go back takes a single thread, and more mean loading it again.
-    file = PteFile(backend.path, backend.ptd, 1 if backend.scoring else threads)
-    sight = Sight(folder=backend.tokenizer.parent, split=backend.image_splitting)
-    engine = CalleeEngine(callee_of(file, backend.max_length, sight))
-    tokenizer = read_tokenizer(backend.tokenizer, backend.device_tokenizer)
-    tokenizer, notices = fit(tokenizer, engine.facts.vocab_size, file.metadata)
-    if backend.scoring or engine.min_call > 1:  # padding must be forgotten
+    file = PteFile(path, ptd, 1 if scoring else threads)
+    sight = Sight(folder=tokenizer.parent, split=image_splitting)
+    engine = CalleeEngine(callee_of(file, max_length, sight))
+    fitted, notices = fit(
+        read_tokenizer(tokenizer, device_tokenizer), engine.facts.vocab_size, file.metadata
+    )
+    if scoring or engine.min_call > 1:  # padding must be forgotten
         file.set_threads(1)
         notices += prove(engine)
     else:
@@ -33,10 +45,10 @@ def load(backend: PteBackend, threads: int) -> Model:
     file.set_threads(threads)
     facts = engine.facts
     widest = facts.max_call or 1
-    if facts.cached and backend.share:
+    if facts.cached and share:
         fastest = _FASTEST_QUANTISED_CALL if file.quantised else _FASTEST_FLOAT_CALL
         engine.amend(max_call=max(engine.min_call, min(widest, fastest)))
-    if backend.scoring and widest > 1 and not facts.all_rows:
+    if scoring and widest > 1 and not facts.all_rows:
         notices.append(
             "The file gives logits for a call's last token only, so each scored token takes a "
             "call. An export with full logits scores faster, perplexity most of all."
@@ -47,7 +59,7 @@ def load(backend: PteBackend, threads: int) -> Model:
             "taken. --max-length sets it."
         )
     generate = None
-    if backend.device_tokenizer:
+    if device_tokenizer:
         from edgewise_et_eval.pte.runner import RunnerLoop
 
         if engine.callee.embedder:
@@ -57,10 +69,12 @@ def load(backend: PteBackend, threads: int) -> Model:
         bound = engine.callee.inputs[0][0][1]
         cuts_right = bound == 1 or file.metadata.get("get_max_seq_len") == [bound]
         longest = None if cuts_right else bound
-        generate = RunnerLoop(backend, tokenizer, engine, longest, notices.append)
+        generate = RunnerLoop(
+            (path, device_tokenizer, ptd), fitted, engine, longest, notices.append
+        )
     return Model(
         engine=engine,
-        tokenizer=tokenizer,
+        tokenizer=fitted,
         runtime="executorch",
         version=version("executorch"),
         settings={**engine.form(), "runner": generate is not None},

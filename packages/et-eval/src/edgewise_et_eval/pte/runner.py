@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from edgewise_core.cursor import Cursor
@@ -10,7 +11,6 @@ from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.generation.sampling import Sampling
 from edgewise_core.generation.sequence import Decoding, generate
 from edgewise_core.tokenizer_files import FileTokenizer
-from edgewise_et_eval.backends import PteBackend
 from edgewise_et_eval.engine.device_tokenizer import encode, load_native
 from edgewise_et_eval.pte.runtime import native_log
 
@@ -21,15 +21,15 @@ class RunnerLoop:
 
     def __init__(
         self,
-        backend: PteBackend,
+        files: tuple[Path, Path, Path | None],
         tokenizer: FileTokenizer,
         engine: Engine,
         longest: int | None,
         notify: Callable[[str], None],
     ) -> None:
-        assert backend.device_tokenizer is not None
-        self._backend, self._tokenizer, self._engine = backend, tokenizer, engine
-        self._native = load_native(backend.device_tokenizer)
+        """`files` are the .pte, the device's tokenizer and any .ptd."""
+        self._files, self._tokenizer, self._engine = files, tokenizer, engine
+        self._native = load_native(files[1])
         self._longest, self._notify = longest, notify
         marks = tokenizer.vocabulary.special_ids | tokenizer.stop_ids
         self._marks = {tokenizer.decode([id_], special=True): id_ for id_ in marks}
@@ -57,9 +57,7 @@ class RunnerLoop:
     def _runner(self) -> Any:
         from executorch.extension.llm.runner import TextLLMRunner
 
-        backend = self._backend
-        data = str(backend.ptd) if backend.ptd else None
-        return TextLLMRunner(str(backend.path), str(backend.device_tokenizer), data)
+        return TextLLMRunner(*(file and str(file) for file in self._files))
 
     def _from_runner(self, prompt: list[int], state: Decoding, temperature: float) -> str | None:
         from executorch.extension.llm.runner import GenerationConfig
