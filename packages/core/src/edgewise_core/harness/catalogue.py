@@ -19,6 +19,7 @@ from edgewise_core.system.text import decode
 _STOCK = Path(lm_eval.tasks.__file__).parent
 _OURS = Path(__file__).parent / "quick"
 _NAME = re.compile(rb"""^["']?(?:task|group)["']?:[ \t]*["']?([^\r\n"'#]*[^\s"'#])""", re.M)
+_FUNCTION = re.compile(r"""!function\s+["']?([^\s"',\]}]+)""")
 
 
 class Catalogue(dict[str, Any]):
@@ -111,6 +112,21 @@ def _index_of(folder: str) -> dict[str, Any]:
 
 def is_users(task_file: Path) -> bool:
     return not any(task_file.resolve().is_relative_to(root.resolve()) for root in (_STOCK, _OURS))
+
+
+def files_of(task_file: Path) -> list[Path]:
+    """The file, those that it includes, and the modules of their !function values."""
+    files, waiting = [], [task_file]
+    while waiting:
+        if (file := waiting.pop().resolve()) in files or not file.is_file():
+            continue
+        text = file.read_text(encoding="utf-8")
+        modules = (name.rpartition(".")[0].replace(".", "/") for name in _FUNCTION.findall(text))
+        files += [file, *(path for m in modules if (path := file.parent / f"{m}.py").is_file())]
+        included = yaml.load(text, yaml.BaseLoader).get("include", [])
+        names = [included] if isinstance(included, str) else included
+        waiting += [file.parent / name for name in names]
+    return files
 
 
 def _read(path: Path) -> dict[str, Any]:

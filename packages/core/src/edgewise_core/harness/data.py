@@ -5,7 +5,7 @@ import glob
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ import datasets
 import lm_eval.tasks._factory as factory
 import pyarrow
 
-from edgewise_core.errors import EdgewiseError, UsageError
-from edgewise_core.harness.catalogue import is_users
+from edgewise_core.errors import EdgewiseError, Notify, UsageError
+from edgewise_core.harness.catalogue import files_of, is_users
 from edgewise_core.harness.rows import read_rows, typed
 from edgewise_core.harness.user_task import Origin, UserTask
 
@@ -23,14 +23,17 @@ _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4", ".tar")
 
 
 @contextlib.contextmanager
-def data_from(data_dir: Path | None, notify: Callable[[str], None]) -> Iterator[None]:
-    """While tasks load: find their data, read local files afresh, and check users' own tasks."""
-    loader = _Loader(data_dir, notify)
+def data_from(data_dir: Path | None, notify: Notify, read: list[Path]) -> Iterator[None]:
+    """While tasks load: find their data, read local files afresh, and check users' own tasks.
+    The files that this reads are added to `read`."""
+    loader = _Loader(data_dir, notify, read)
     build, stock_task = factory.TaskFactory.build, factory.ConfigurableTask
 
     def build_from_file(self: Any, entry: Any, **options: Any) -> Any:
         outer = loader.task_files
         loader.task_files = [*filter(None, [entry.yaml_path]), *outer]
+        if entry.yaml_path and is_users(entry.yaml_path):
+            read.extend(files_of(entry.yaml_path))
         try:
             return build(self, entry, **options)
         finally:
@@ -54,13 +57,14 @@ def data_from(data_dir: Path | None, notify: Callable[[str], None]) -> Iterator[
 
 
 class _Loader:
-    def __init__(self, data_dir: Path | None, notify: Callable[[str], None]) -> None:
+    def __init__(self, data_dir: Path | None, notify: Notify, read: list[Path]) -> None:
         self.load_dataset = datasets.load_dataset
         self.task_files: list[Path] = []
         """The file of the task that is loading, and then those of the groups around it."""
         self.origin = Origin()
         self._data_dir = data_dir
         self._notify = notify
+        self._files_read = read
 
     def load(self, path: str, name: str | None = None, **options: Any) -> Any:
         if path in _FILE_FORMATS:
@@ -117,6 +121,7 @@ class _Loader:
             }
             folders = {file.parent: None for some in files.values() for file in some}
             self.origin.folders += folders
+            self._files_read += [file for some in files.values() for file in some]
             if (loaded := self._read(kind, files, options)) is not None:
                 return loaded
             options["data_files"] = {
@@ -173,6 +178,10 @@ class _Loader:
     def _load_afresh(self, what: str, path: str, name: str | None, options: Any) -> Any:
         # datasets keys a folder's cache by its name and README, and not by its content.
         with _explained(what, "Check the files."), tempfile.TemporaryDirectory() as cache:
+            where = {key: options[key] for key in ("data_files", "data_dir") if key in options}
+            builder = datasets.load_dataset_builder(path, name, cache_dir=cache, **where)
+            splits = (builder.config.data_files or {}).values()
+            self._files_read += [Path(file) for files in splits for file in files]
             return self.load_dataset(
                 path, name, **options | {"cache_dir": cache, "keep_in_memory": True}
             )

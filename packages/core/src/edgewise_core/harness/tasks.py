@@ -38,6 +38,8 @@ BOOTSTRAP_DRAWS = 1000
 class Tasks:
     def __init__(self, options: TaskOptions, notify: Callable[[str], None]) -> None:
         self._options = options
+        self.files: list[Path] = []
+        """Every local file that the tasks read. `build` adds their pictures."""
         logging.getLogger("lm_eval").setLevel(logging.ERROR)
         os.environ["DISABLE_MULTIPROC"] = "1"
         random.seed(options.seed[0])
@@ -48,7 +50,7 @@ class Tasks:
         names = [name for asked in options.tasks for name in _resolve(asked, catalogue)]
         with (
             _inside_lm_eval(f"load {', '.join(options.tasks)}"),
-            data_from(options.data_dir, notices.append),
+            data_from(options.data_dir, notices.append, self.files),
         ):
             self._loaded = manager.load(list(dict.fromkeys(names)))
         for notice in notices:
@@ -83,7 +85,7 @@ class Tasks:
             task.build_all_requests = lambda **_: None
             if getattr(task, "MULTIMODAL", False):
                 folders = task.origin.folders if isinstance(task, UserTask) else []
-                settle_pictures(name, task.instances, folders)
+                self.files += settle_pictures(name, task.instances, folders)
                 # Or lm-eval would hash every picture again, by compressing it.
                 task.MULTIMODAL = False
             self._instances[name] = [one for one in task.instances for _ in range(one.repeats)]

@@ -32,12 +32,15 @@ def take_pictures(
     return taken
 
 
-def settle_pictures(task: str, instances: Sequence[Any], folders: Sequence[Path]) -> None:
+def settle_pictures(task: str, instances: Sequence[Any], folders: Sequence[Path]) -> list[Path]:
     """Put `Picture`s into the instances, so that lm-eval's hashes of them follow the pixels and
-    not an object's address."""
+    not an object's address. Returns the files among them."""
+    files: dict[Path, None] = {}
     for instance, pictures in zip(instances, take_pictures(task, instances, folders), strict=True):
         instance.arguments = (*instance.args[:-1], {"visual": pictures})
         instance.doc = _without_pixels(instance.doc)
+        files |= {one.source: None for one in pictures if isinstance(one.source, Path)}
+    return list(files)
 
 
 def _visuals(instance: Any) -> list[Any]:

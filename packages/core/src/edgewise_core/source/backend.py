@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from edgewise_core.backend import Backend, Model
-from edgewise_core.errors import ModelError, UsageError, require
-from edgewise_core.system.files import read_json_object
-from edgewise_core.system.hub import model_files, model_folder
+from edgewise_core.errors import UsageError, require
+from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.vision.gallery import Gallery
 
@@ -13,19 +12,15 @@ from edgewise_core.vision.gallery import Gallery
 class SourceBackend:
     source = None
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, model: str | Checkpoint) -> None:
         require("torch", "transformers", "tiktoken", package="core", extra="reference")
-        self.name, self.path = name, model_folder(name)
-        config = read_json_object(self.path / "config.json")
-        self.vocab_size: int | None = config.get("text_config", config).get("vocab_size")
-        if not any(self.path.glob("*.safetensors")):
-            raise ModelError(
-                f"{name} has no .safetensors weights. Give --reference the Hugging Face model "
-                "that was exported; pickled weights are not loaded."
-            )
+        self.checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.find(model)
+        self.name = model.name if isinstance(model, Checkpoint) else model
+        self.path, self.vocab_size = self.checkpoint.folder, self.checkpoint.vocab_size
+        self._files = self.checkpoint.files()
 
     def files(self) -> list[Path]:
-        return [path for path in model_files(self.path) if not path.name.startswith("results")]
+        return self._files
 
     def memory(self) -> int:
         # 16-bit weights double, and are mapped beside their copy while they load.
@@ -52,9 +47,11 @@ class SourceBackend:
 
 
 def source_of(backend: Backend, name: str | None) -> SourceBackend:
-    """The model `name`, or else the one that `backend` was exported from."""
-    if not (name := name or backend.source):
+    """The model `name`, or else the very one that `backend` was exported from."""
+    if name:
+        return SourceBackend(name)
+    if not (recorded := backend.source):
         raise UsageError(
             f"{backend.path} does not record its source model. Name it: --reference MODEL."
         )
-    return SourceBackend(name)
+    return SourceBackend(Checkpoint.recorded(recorded))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.errors import EdgewiseError
+from edgewise_core.errors import EdgewiseError, reason
 
 # No pickles and no code.
 TEXT_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
@@ -19,21 +19,25 @@ def no_telemetry() -> None:
     os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 
-def model_folder(name: str | os.PathLike[str], files: Sequence[str] = MODEL_FILES) -> Path:
+def model_folder(
+    name: str | os.PathLike[str], files: Sequence[str] = MODEL_FILES, revision: str | None = None
+) -> Path:
     """The folder `name`, or else the download of the top-level `files` of that Hub id."""
-    if Path(name).is_dir():
+    if Path(name).is_dir() and not revision:
         return Path(name).resolve()
     no_telemetry()
     from huggingface_hub import snapshot_download
 
     try:
         wanted: dict[str, Any] = {"allow_patterns": list(files), "ignore_patterns": "*/*"}
-        return Path(snapshot_download(str(name), **wanted, tqdm_class=_late_bar()))
+        return Path(
+            snapshot_download(str(name), revision=revision, **wanted, tqdm_class=_late_bar())
+        )
     except Exception as error:  # the Hub client's errors share no base across its versions
-        reason = str(error).strip().partition("\n")[0]
+        at = f" at revision {revision}" if revision else ""
         raise EdgewiseError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub "
-            f"({reason}). Check the name, or download the model and give its folder."
+            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub{at} "
+            f"({reason(error)}). Check the name, or download the model and give its folder."
         ) from error
 
 

@@ -21,6 +21,8 @@ class FileTokenizer:
     eos_id: int | None
     stop_ids: frozenset[int]
     chat: ChatTemplate | None
+    repetition_penalty: float = 1.0
+    """What the model's makers ask for when it generates."""
 
     @property
     def vocab_size(self) -> int:
@@ -95,4 +97,5 @@ def _configure(vocabulary: formats.Vocabulary, config: TokenizerConfig) -> FileT
         eos_id=eos_id,
         stop_ids=frozenset(id_ for id_ in (*stop_ids, eos_id) if id_ is not None),
         chat=config.chat(),
+        repetition_penalty=config.repetition_penalty,
     )

@@ -1,10 +1,12 @@
 """What the Hugging Face files beside a vocabulary say about it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgewise_core.chat import ChatTemplate
+from edgewise_core.errors import ModelError
 from edgewise_core.system.files import read_json_object
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -44,7 +46,12 @@ class TokenizerConfig:
         settings |= optional("chat_template.json")  # a processor's, from before the .jinja files
         if (template := folder / "chat_template.jinja").is_file():
             settings["chat_template"] = template.read_text(encoding="utf-8-sig")
-        model = optional("config.json") | optional("generation_config.json")
+        model = optional("config.json")
+        # A vision-language model may name its special ids only in its text config.
+        for key, value in (model.get("text_config") or {}).items():
+            if key.endswith("_token_id") and model.get(key) is None:
+                model[key] = value
+        model |= optional("generation_config.json")
         return cls(settings, added, model, any((folder / n).is_file() for n in PROCESSOR_FILES))
 
     @property
@@ -69,6 +76,16 @@ class TokenizerConfig:
         if self.settings.get("add_prefix_space") is False:
             return "never"
         return "always" if self.settings.get("legacy") else "first"
+
+    @property
+    def repetition_penalty(self) -> float:
+        penalty = self.model.get("repetition_penalty")
+        if penalty is not None and not (type(penalty) in (int, float) and 0 < penalty < math.inf):
+            raise ModelError(
+                f"repetition_penalty is {penalty!r}, and must be a number above 0. Mend "
+                "generation_config.json."
+            )
+        return float(penalty or 1)
 
     def model_ids(self, name: str) -> list[int]:
         ids = self.model.get(name)
