@@ -20,7 +20,7 @@ from edgewise_core.system.files import staged
 from edgewise_core.system.hub import model_folder
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_xpu_gen import convert
-from edgewise_xpu_gen.weights.folder import Converted
+from edgewise_xpu_gen.weights.folder import ConvertedFolder
 from measure import run_command
 from xpu_gen_rivals import NO_TELEMETRY, bandwidth
 
@@ -155,7 +155,7 @@ def speed(args, work, models, tokenizer, documents):
     for name, (first, *_) in runs.items():
         output = first["output"]
         print(f"{name}: {output if isinstance(output, str) else tokenizer.decode(output)!r:.70}")
-    ours = Converted(work / "int4")
+    ours = ConvertedFolder(work / "int4")
     size = ours.size + 2 * ours.inventory.cached_values * len(prompt["ids"])
     rate = statistics.median(rates)
     print(

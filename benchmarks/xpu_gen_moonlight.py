@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from edgewise_core.system.hub import TEXT_FILES, model_folder
 from edgewise_xpu_gen.model.architectures import Inventory
 from edgewise_xpu_gen.model.config import parse_config
-from edgewise_xpu_gen.weights.folder import Converted, stored_bytes
+from edgewise_xpu_gen.weights.folder import ConvertedFolder, stored_bytes
 from measure import run_command
 from xpu_gen_rivals import bandwidth
 
@@ -81,7 +81,7 @@ def prepare(args):
 
 
 def time_it(args):
-    model = Converted(args.folder / "converted")
+    model = ConvertedFolder(args.folder / "converted")
     share = CONFIG["num_experts_per_tok"] / CONFIG["n_routed_experts"]
     per_token = sum(
         stored_bytes(weight, model.bits) * (share if ".experts." in name else 1)

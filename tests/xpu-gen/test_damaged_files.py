@@ -13,7 +13,7 @@ from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_xpu_gen import load
 from edgewise_xpu_gen.model.config import parse_config
 from edgewise_xpu_gen.weights.checkpoint import Checkpoint
-from edgewise_xpu_gen.weights.source import Source
+from edgewise_xpu_gen.weights.kinds import NamedModel
 from fuzzing import capped, damaged_bytes, damaged_json
 
 
@@ -52,7 +52,7 @@ def test_checkpoints(name, checkpoint, copy, data, part):
     else:
         file.write_bytes(damaged_bytes(data.draw, content, end))
     with capped(), contextlib.suppress(EdgewiseError):
-        assert Source.find(folder).converted_size(4) > 0
+        assert NamedModel.find(folder).converted_size(4) > 0
         opened = Checkpoint(folder)
         for weight in opened.inventory.weights.values():
             assert opened.rows(weight, 0, weight.rows).size == weight.rows * (weight.columns or 1)

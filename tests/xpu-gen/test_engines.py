@@ -14,7 +14,7 @@ from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import all_logits, check_engine
 from edgewise_xpu_gen import Options, Prompt, Sampling, load
 from edgewise_xpu_gen.weights import layout
-from edgewise_xpu_gen.weights.folder import Converted, place
+from edgewise_xpu_gen.weights.folder import ConvertedFolder, place
 from edgewise_xpu_gen.weights.quantise import quantise
 from tiny_models import reference_logits
 from xpu_models import VARIANTS, edit_json, greedy_tokens
@@ -50,7 +50,7 @@ def test_quantised_matches_its_weights_in_float32(name, bits, converted, loaded,
 
 def expand(folder, target):
     """A 32-bit folder of the very values that a quantised one holds."""
-    model = Converted(folder)
+    model = ConvertedFolder(folder)
     index, size = place(model.inventory, 32)
     shutil.copytree(folder, target)
     edit_json(target / "xpu-gen.json", bits=32, weights=index)

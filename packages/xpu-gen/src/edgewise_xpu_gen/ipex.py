@@ -12,7 +12,7 @@ import numpy as np
 from edgewise_core.engine import Facts, Logits, check_tokens
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.system.hub import no_telemetry
-from edgewise_xpu_gen.weights.source import Source
+from edgewise_xpu_gen.weights.kinds import NamedModel
 
 _INSTALL = (
     "ipex-llm needs an environment of its own, with transformers 4.45: install xpu-gen there "
@@ -28,9 +28,13 @@ def has_xpu() -> bool:
     return hasattr(torch, "xpu") and bool(torch.xpu.is_available())
 
 
-def _auto_model() -> Any:
+def require() -> None:
     if importlib.util.find_spec("ipex_llm") is None:
         raise EdgewiseError(f"ipex-llm is not installed. {_INSTALL}")
+
+
+def _auto_model() -> Any:
+    require()
     no_telemetry()
     # Otherwise it gives logits for the last token only.
     os.environ["IPEX_LLM_LAST_LM_HEAD"] = "0"
@@ -55,14 +59,16 @@ def _explained(doing: str, cure: str) -> Iterator[None]:
 
 
 class IpexEngine:
+    _cache: Any = None
+
     def __init__(
-        self, source: Source, *, bits: int, device: str, threads: int, trust_remote_code: bool
+        self, source: NamedModel, *, bits: int, device: str, threads: int, trust_remote_code: bool
     ) -> None:
         auto = _auto_model()
         import torch
 
         torch.set_num_threads(threads)
-        folder = str(source.fetch(*["*.py"] * trust_remote_code))
+        folder = str(source.folder)
         options = {
             "optimize_model": True,
             "use_cache": True,
@@ -80,8 +86,10 @@ class IpexEngine:
                 model = auto.from_pretrained(folder, use_safetensors=True, **form, **options)
             self.model = model.to("xpu") if device == "xpu" else model
         self._device = device
-        self._cache = None
         self.facts = Facts(vocab_size=model.config.vocab_size, context_length=source.context_length)
+        self.forward([0], 0, 0)
+        kind = str(self._cache[0][0].dtype).removeprefix("torch.")
+        self.cache_precision = kind.replace("float", "f").replace("uint", "u")
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
         import torch

@@ -1,13 +1,13 @@
 """A folder that optimum-intel exported, run as it is."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from edgewise_core.engine import Facts, Logits, check_tokens
 from edgewise_core.errors import ModelError
 from edgewise_xpu_gen.ov import runtime
+from edgewise_xpu_gen.weights.kinds import EXPORT, NamedModel
 
 _INPUTS = {"input_ids", "attention_mask", "position_ids", "beam_idx"}
 _CURE = "Export it again with `optimum-cli export openvino --task text-generation-with-past`."
@@ -16,9 +16,11 @@ _MAX_CALL = 256
 
 
 class ExportedEngine:
-    def __init__(self, xml: Path, context_length: int | None, device: str, threads: int) -> None:
+    def __init__(self, model: NamedModel, device: str, threads: int, precision: str) -> None:
+        xml = model.folder / EXPORT
+        self.cache_precision = precision
         with runtime.explained(f"load {xml}", _CURE):
-            compiled = runtime.compile_model(xml, device, threads)
+            compiled = runtime.compile_model(xml, device, threads, precision)
             self._request = compiled.create_infer_request()
         self._names = [min(port.names & _INPUTS or port.names) for port in compiled.inputs]
         if unknown := [name for name in self._names if name not in _INPUTS]:
@@ -27,7 +29,7 @@ class ExportedEngine:
         cached = bool(self._request.query_state())
         self.facts = Facts(
             vocab_size=vocab_size,
-            context_length=context_length,
+            context_length=model.context_length,
             max_call=_MAX_CALL if cached else None,
             all_rows=rows == 2,
             cached=cached,

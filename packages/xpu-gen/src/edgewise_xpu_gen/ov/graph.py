@@ -17,7 +17,7 @@ from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.ov.runtime import ov
 from edgewise_xpu_gen.weights import layout
-from edgewise_xpu_gen.weights.folder import Converted
+from edgewise_xpu_gen.weights.folder import ConvertedFolder
 
 Node = Any
 op = ov.opset13
@@ -25,7 +25,7 @@ op = ov.opset13
 _PIECE = 512
 
 
-def build(model: Converted, threads: int) -> Any:
+def build(model: ConvertedFolder, threads: int) -> Any:
     """A graph with paged attention, whose tokens may belong to any number of sequences."""
     from openvino._offline_transformations import paged_attention_transformation
 
@@ -80,7 +80,7 @@ def _top(x: Node, count: int) -> Node:
 class _Graph:
     """Values are [batch, tokens, width]."""
 
-    def __init__(self, model: Converted, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, model: ConvertedFolder, pool: ThreadPoolExecutor) -> None:
         self._pool = pool
         self._model = model
         self._matrices: dict[str, Node] = {}

@@ -9,19 +9,20 @@ from edgewise_core.engine import Logits, Segment
 from edgewise_xpu_gen.ov import graph, runtime
 from edgewise_xpu_gen.ov.runtime import ov
 from edgewise_xpu_gen.slots import rotation
-from edgewise_xpu_gen.weights.folder import Converted
+from edgewise_xpu_gen.weights.folder import ConvertedFolder
 from edgewise_xpu_gen.weights.layout import pieces
 
 _CURE = "Free some memory, lower --batch-size, or try another --device or --engine."
 
 
 class PagedRunner:
-    def __init__(self, model: Converted, device: str, threads: int) -> None:
+    def __init__(self, model: ConvertedFolder, device: str, threads: int, precision: str) -> None:
         self._config = model.config
         with runtime.explained("load the model", _CURE):
             network = graph.build(model, threads)
-            self.compiled = runtime.compile_model(network, device, threads, exact=model.bits == 32)
+            self.compiled = runtime.compile_model(network, device, threads, precision)
             self._request = self.compiled.create_infer_request()
+        self.cache_precision: str = self.compiled.input("key_cache.0").element_type.get_type_name()
         self._context = None if device == "CPU" else runtime.core().get_default_context(device)
         # Tokens in a block of the cache. Each plugin fixes its own.
         self._block = 32 if device == "CPU" else 16

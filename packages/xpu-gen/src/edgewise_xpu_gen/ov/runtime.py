@@ -45,9 +45,8 @@ def gpu_memory(device: str) -> int:
     return int(core().get_property(device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
 
 
-def compile_model(model: Any, device: str, threads: int, *, exact: bool = False) -> Any:
-    # The default cache of 8 bits changes which tokens come out.
-    settings: dict[str, Any] = {"KV_CACHE_PRECISION": "f32" if exact else "f16"}
+def compile_model(model: Any, device: str, threads: int, cache_precision: str) -> Any:
+    settings: dict[str, Any] = {"KV_CACHE_PRECISION": cache_precision}
     if device == "CPU":
         # Otherwise newer processors compute in bfloat16, and others in float32.
         settings |= {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}

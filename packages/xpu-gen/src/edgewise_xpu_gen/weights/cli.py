@@ -8,7 +8,7 @@ from edgewise_core.system.command import Command, notice, threads_option
 @click.command(cls=Command, context_settings={"show_default": True})
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="DIR", help="A new or empty folder.")
-@click.option("--bits", type=click.Choice(["4", "8"]), default="4")
+@click.option("--bits", type=click.Choice(["4", "8", "32"]), default="4")
 @threads_option
 @click.version_option(package_name="edgewise-xpu-gen")
 def xpu_convert(model: str, output: str, bits: str, threads: int | None) -> None:

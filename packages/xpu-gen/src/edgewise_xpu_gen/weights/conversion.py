@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.errors import ModelError, Notify, UsageError
 from edgewise_core.system.files import cache_folder, content_hash, new_folder, staged
 from edgewise_core.system.hub import TEXT_FILES
 from edgewise_core.system.machine import cores
@@ -19,10 +19,8 @@ from edgewise_xpu_gen import resources
 from edgewise_xpu_gen.model.operations import Weight
 from edgewise_xpu_gen.weights.checkpoint import Checkpoint
 from edgewise_xpu_gen.weights.folder import FORMAT, MANIFEST, WEIGHTS, place, stored_bits
+from edgewise_xpu_gen.weights.kinds import NamedModel
 from edgewise_xpu_gen.weights.layout import BLOCK_BYTES, TILE
-from edgewise_xpu_gen.weights.source import Source
-
-Notify = Callable[[str], None]
 
 # Values quantised at a time by one thread. This, not the model, sets the peak of memory.
 _CHUNK = 2**20
@@ -33,7 +31,7 @@ def silent(message: str) -> None:
 
 
 def check_settings(bits: int | None, threads: int | None) -> None:
-    if bits is not None and bits not in BLOCK_BYTES:
+    if bits is not None and (type(bits) is not int or bits not in BLOCK_BYTES):
         raise UsageError(f"bits is {bits}; it must be 4, 8 or 32 (not quantised).")
     if threads is not None and not 1 <= threads <= 1024:
         raise UsageError(f"threads is {threads}; it must be from 1 to 1024.")
@@ -50,7 +48,7 @@ def convert(
     """Quantise a Hugging Face folder or Hub id into `output`, which appears whole or not at all."""
     check_settings(bits, threads)
     target = new_folder(output)
-    source = Source.find(model)
+    source = NamedModel.find(model)
     if source.kind != "checkpoint":
         raise UsageError(f"{model} is already converted ({source.kind}). Give the original model.")
     resources.check_disk(source.converted_size(bits), target)

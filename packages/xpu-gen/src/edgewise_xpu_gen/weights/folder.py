@@ -40,7 +40,7 @@ def place(inventory: Inventory, bits: int) -> tuple[dict[str, list[Any]], int]:
     return index, size
 
 
-class Converted:
+class ConvertedFolder:
     """An open folder, checked so that every weight of its architecture lies inside the map."""
 
     def __init__(self, path: Path) -> None:
