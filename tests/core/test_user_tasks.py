@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.evaluation.options import Options
-from edgewise_core.harness.rows import read_rows
 from edgewise_core.harness.tasks import Tasks
+from edgewise_core.system.rows import read_rows
 
 DATA = {
     "json": '{"q": "Où?", "a": "ici"}\n{"q": "谁?", "a": "我"}\n',

@@ -15,8 +15,8 @@ import pyarrow
 
 from edgewise_core.errors import EdgewiseError, Notify, UsageError
 from edgewise_core.harness.catalogue import files_of, is_users
-from edgewise_core.harness.rows import read_rows, typed
 from edgewise_core.harness.user_task import Origin, UserTask
+from edgewise_core.system.rows import read_rows, typed
 
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4", ".tar")
