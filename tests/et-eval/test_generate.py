@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from drawings import drawing
+from edgewise_core.workers import speaker
 from edgewise_et_eval import CheckError, Generator, check
 from edgewise_et_eval.generation import api
 from edgewise_et_eval.generation.cli import et_generate
@@ -37,7 +38,8 @@ class _Here:
 
 @pytest.fixture(autouse=True)
 def _in_this_process(monkeypatch):
-    monkeypatch.setattr(api, "Process", _Here)
+    for module in api, speaker:
+        monkeypatch.setattr(module, "Process", _Here)
     monkeypatch.setattr(api.machine, "cores", lambda: 1)
 
 

@@ -44,8 +44,8 @@ def test_the_function_gives_the_commands_results(exported, mnn_eval):
     ("options", "words"),
     [
         ({"limit": 0}, "--limit"),
-        ({"limt": 3}, "--limit"),
-        ({"max_kl": 0.1}, "run mnn-eval"),
+        ({"limt": 3}, "mean limit"),
+        ({"max_kl": 0.1}, "run the command"),
         ({"tasks": []}, "one task"),
     ],
 )

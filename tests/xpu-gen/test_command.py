@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
+from edgewise_core.generation.prompts import read_prompts
 from edgewise_xpu_gen import Prompt
 from edgewise_xpu_gen.ov import runtime
-from edgewise_xpu_gen.prompts import read_prompts
 from tiny_models import tiny_tokenizer
 from xpu_models import command, edit_json, run_process, save_moonlight_tokenizer
 
@@ -123,8 +123,8 @@ def test_moonlights_chat_format_without_its_code(xpu_gen, copy_of):
 
 def test_a_budget_past_the_context_is_cut_aloud(xpu_gen, model):
     result = xpu_gen(model, "--raw", "--prompt", "z" * 1020, "--json", "--ignore-eos")
-    assert len(json.loads(result.stdout)["tokens"]) == 4
-    assert "room for only 4" in result.stderr
+    assert len(json.loads(result.stdout)["tokens"]) == 5  # the last is never fed
+    assert "room for only 5" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import random
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -96,13 +97,25 @@ def test_repeats_of_a_prompt_are_sampled_apart(loaded):
     assert first.tokens != second.tokens
 
 
-def test_a_batch_notices_that_another_call_took_its_cache(loaded):
-    generator = loaded("llama", 32)
-    results = generator.generate_many([Prompt("a", n_predict=1), "b"], Options(ignore_eos=True))
+def test_a_batch_goes_on_after_another_call_took_its_cache(loaded):
+    generator, options = loaded("llama", 32), Options(ignore_eos=True)
+    results = generator.generate_many([Prompt("a", n_predict=1), "b"], options)
     next(results)
     generator.generate("c")
-    with pytest.raises(UsageError, match="Another call"):
-        next(results)
+    assert next(results).tokens == generator.generate("b", options).tokens
+
+
+def test_two_threads_share_a_model(loaded):
+    generator, options = loaded("llama", 32), Options(n_predict=20, ignore_eos=True)
+
+    def answer(n):
+        prompts = [f"Number {n}.", "Name a river."]
+        many = [one.tokens for one in generator.generate_many(prompts, options)]
+        return generator.generate(prompts[0], options).tokens, many
+
+    alone = list(map(answer, range(8)))
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(answer, range(8))) == alone
 
 
 @pytest.mark.parametrize(

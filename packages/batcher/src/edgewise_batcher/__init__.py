@@ -2,9 +2,9 @@
 
 from edgewise_batcher import hf
 from edgewise_batcher.fixed import batch_inference, batch_inference_causal
-from edgewise_batcher.request import Job, Request, Result
-from edgewise_batcher.scheduler import Step, run, stream
 from edgewise_core.generation.sampling import Sampling
+from edgewise_core.generation.scheduler import Step, run, stream
+from edgewise_core.generation.sequence import Job, Request, Result
 
 __all__ = [
     "Job",

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from edgewise_batcher._inputs import as_array, id_row, id_set, token_ids, whole_number
-from edgewise_batcher.request import Job, Request
-from edgewise_batcher.scheduler import run
 from edgewise_core.errors import UsageError, require
+from edgewise_core.generation.inputs import as_array, id_row, id_set, token_ids, whole_number
+from edgewise_core.generation.scheduler import run
+from edgewise_core.generation.sequence import Job, Request
 
 
 def batch_inference(

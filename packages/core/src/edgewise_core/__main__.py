@@ -7,7 +7,7 @@ from edgewise_core.errors import EdgewiseError, require
 
 def main() -> None:
     try:
-        require("click", "msgspec", "scipy", "tabulate", package="core", extra="eval")
+        require("click", "msgspec", "scipy", "tabulate", package="core", extra="cli")
     except EdgewiseError as error:
         sys.exit(f"Error: {error}")
     from edgewise_core.cli.main import edgewise

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from edgewise_core.engine import Engine
-from edgewise_core.errors import Notify
+from edgewise_core.errors import Notify, silent
 from edgewise_core.generation.sampling import Sampling
 from edgewise_core.generation.sequence import Decoding
 from edgewise_core.tokenizer import Tokenizer
@@ -31,6 +31,8 @@ class Model:
     generate: Callable[[Sequence[int], Decoding, Sampling], tuple[str, int]] | None = None
     """The runtime's own loop, to use instead of the engine: from a prompt's ids and the rules in
     an unused state, to the text before the first stop and the number of tokens that it ran."""
+    repetition_penalty: float = 1.0
+    """What the runtime's own loop applies by default when it answers. Evaluation applies none."""
     gallery: Gallery | None = None
     """Where an engine with `facts.pictures` finds their rows."""
     spell_picture: Callable[[Size], str] | None = None
@@ -79,7 +81,7 @@ class Opening:
     max_length: int | None = None
     reference: str | None = None
     """The source that the user named. Its tokenizer serves a file that has none."""
-    notify: Notify = lambda _: None
+    notify: Notify = silent
 
 
 Opener = Callable[[str, Opening], Backend | None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from edgewise_core.engine import Engine, Logits, check_tokens
+from edgewise_core.engine import Engine, Logits, check_answer, check_tokens
 
 
 class Cursor:
@@ -31,7 +31,7 @@ class Cursor:
             # Every call runs the whole prefix, so make as few as the engine allows.
             for stop in range(first_row + 1, end + 1) if not facts.all_rows else [end] * (rows > 0):
                 self.tokens_run += stop
-                yield self.engine.forward(held[:stop], 0, rows if facts.all_rows else 1)
+                yield self._forward(held[:stop], 0, rows if facts.all_rows else 1)
             return
         while position < end:
             stop = min(end, max(position, first_row) + facts.max_rows)
@@ -39,7 +39,7 @@ class Cursor:
                 stop = min(stop, position + facts.max_call)
             wanted = max(0, stop - max(position, first_row))
             self.tokens_run += stop - position
-            logits = self.engine.forward(held[position:stop], position, wanted)
+            logits = self._forward(held[position:stop], position, wanted)
             position = stop
             if wanted:
                 yield logits
@@ -49,3 +49,10 @@ class Cursor:
         (block,) = self.feed(tokens, start, 1)
         row: Logits = block[0]
         return row
+
+    def _forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
+        try:
+            return check_answer(self.engine.facts, self.engine.forward(tokens, start, rows), rows)
+        except BaseException:
+            self.held.clear()  # nobody knows how far the engine came
+            raise

@@ -101,6 +101,17 @@ def tree_layout(parents: Sequence[int]) -> tuple[NDArray[np.float32], NDArray[np
     return mask, depths
 
 
+def check_answer(facts: Facts, logits: Logits, rows: int) -> Logits:
+    """With too few rows, tokens would go unscored and the rest would still look plausible."""
+    if np.shape(logits) != (rows, facts.vocab_size):
+        raise ModelError(
+            f"The model gave logits of shape {list(np.shape(logits))} where "
+            f"{[rows, facts.vocab_size]} were asked for. Its graph is of a form that is not "
+            "supported: export it again with a current exporter."
+        )
+    return logits
+
+
 def check_tokens(facts: Facts, tokens: Sequence[int], start: int = 0) -> None:
     """Refuse what runtimes answer with garbage or a crash."""
     low, high = 0 if facts.pictures else min(tokens), max(tokens)

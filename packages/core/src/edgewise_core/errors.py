@@ -10,6 +10,17 @@ Notify = Callable[[str], None]
 """Tells the user something that is no error. `system.command.notice` is the commands' own."""
 
 
+def silent(message: str) -> None:
+    """The `Notify` of those who do not want to know."""
+
+
+def log(message: str) -> None:
+    """The `Notify` of the Python interfaces."""
+    import logging
+
+    logging.getLogger("edgewise").warning(message)
+
+
 class EdgewiseError(Exception):
     """The job could not be done."""
 
@@ -44,12 +55,14 @@ def require(*modules: str, package: str, extra: str) -> None:
     if missing:
         raise EdgewiseError(
             f"This needs {', '.join(missing)}, from edgewise-{package}[{extra}]. "
-            f"Run: {_install_command(package, extra)}"
+            f"Run: {install_command(package, extra)}"
         )
 
 
-def _install_command(package: str, extra: str) -> str:
-    """It names the extra's own requirements, since the user may have a wheel and no checkout."""
+def install_command(package: str, extra: str | None = None) -> str:
+    """It names an extra's own requirements, since the user may have a wheel and no checkout."""
+    if extra is None:
+        return f"pip install ./packages/{package} (in a checkout of Edgewise)"
     from importlib import metadata
 
     for installed in metadata.distributions(name=f"edgewise-{package}"):

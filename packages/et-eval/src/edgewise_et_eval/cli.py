@@ -50,7 +50,8 @@ def et_eval(**values: Any) -> None:
     """
     from edgewise_core.evaluation.run import run
 
-    run(*_job(**values), piped=_lines)
+    options = Options.take(values)
+    run(_backend(options, **values), options, piped=_lines)
 
 
 def evaluate(pte: str | Path | None, tasks: str | Sequence[str], **options: Any) -> dict[str, Any]:
@@ -60,19 +61,18 @@ def evaluate(pte: str | Path | None, tasks: str | Sequence[str], **options: Any)
     """
     from edgewise_core.evaluation.api import evaluate_as
 
-    return evaluate_as(et_eval, _job, {"pte": pte, "tasks": tasks, **options})
+    return evaluate_as(et_eval, _backend, {"pte": pte, "tasks": tasks, **options})
 
 
-def _job(**values: Any) -> tuple["Backend", Options]:
+def _backend(options: Options, **values: Any) -> "Backend":
     for flag, reason in original.REFUSED_FLAGS.items():
         if original.take(values, [flag]):
             raise click.UsageError(f"{flag.spellings[0]} has no meaning here: {reason}. Drop it.")
     if unused := original.take(values, original.EXPORT_FLAGS):
         notice(f"Ignoring {', '.join(unused)}: no meaning here, as nothing is exported.")
     transforms = original.take(values, original.MODEL_FLAGS)
-    options = Options(**{name: values.pop(name) for name in Options.__dataclass_fields__})
     choose = _exported if values["pte"] else _before_export
-    return choose(options, transforms, **values), options
+    return choose(options, transforms, **values)
 
 
 def _lines(results: dict[str, Any]) -> str:

@@ -10,6 +10,6 @@ if TYPE_CHECKING:
     from edgewise_mnn_eval.lm import MNNLM
 
 __all__ = ["MNNLM", "evaluate"]
-__getattr__ = exports(__name__, {"lm": ["MNNLM"], "cli": ["evaluate"]})
+__getattr__ = exports(__name__, {".lm": ["MNNLM"], ".cli": ["evaluate"]})
 
 register("mnn", "edgewise_mnn_eval.lm:MNNLM")

@@ -8,22 +8,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
+from edgewise_core.system.command import pairs_option
 
 if TYPE_CHECKING:
     from edgewise_core.backend import Backend
-
-
-def _settings(_ctx: click.Context, _param: click.Parameter, pairs: list[str]) -> dict[str, Any]:
-    settings = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not equals:
-            raise click.BadParameter(f"{pair!r} is not KEY=VALUE, as in precision=high.")
-        try:
-            settings[key.strip()] = json.loads(text)
-        except ValueError:
-            settings[key.strip()] = text.strip()
-    return settings
 
 
 @click.command(cls=EvaluationCommand)
@@ -40,21 +28,19 @@ def _settings(_ctx: click.Context, _param: click.Parameter, pairs: list[str]) ->
     is_flag=True,
     help="Run with memory=normal: measure the weights alone, without int8 activations.",
 )
-@click.option(
-    "--set",
-    "settings",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=_settings,
-    help="Override an MNN setting, such as precision=high. Repeatable.",
-)
+@pairs_option("--set", "settings", help="Override an MNN setting, such as precision=high.")
 @evaluation_options(default_tasks="arc_challenge,ceval-valid")
 @click.version_option(package_name="edgewise-mnn-eval")
 def mnn_eval(**values: Any) -> None:
     """Score an MNN language model on lm-eval tasks, with the arithmetic that it ships with."""
     from edgewise_core.evaluation.run import run
 
-    run(*_job(**values), piped=lambda done: json.dumps({"results": done["results"]}, indent=4))
+    options = Options.take(values)
+    run(_backend(options, **values), options, piped=_piped)
+
+
+def _piped(done: dict[str, Any]) -> str:
+    return json.dumps({"results": done["results"]}, indent=4)
 
 
 def evaluate(
@@ -63,13 +49,10 @@ def evaluate(
     """The results that mnn-eval would write, given options such as `limit=100` or `exact=True`."""
     from edgewise_core.evaluation.api import evaluate_as
 
-    return evaluate_as(mnn_eval, _job, {"path": path, "tasks": tasks, **options})
+    return evaluate_as(mnn_eval, _backend, {"path": path, "tasks": tasks, **options})
 
 
-def _job(
-    path: str, exact: bool, settings: dict[str, Any], **shared: Any
-) -> tuple["Backend", Options]:
+def _backend(options: Options, path: str, exact: bool, settings: dict[str, Any]) -> "Backend":
     from edgewise_mnn_eval.backend import MnnBackend
 
-    options = Options(**shared)
-    return MnnBackend(path, exact=exact, settings=settings, share=options.share), options
+    return MnnBackend(path, exact=exact, settings=settings, share=options.share)

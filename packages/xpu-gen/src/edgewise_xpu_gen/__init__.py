@@ -5,20 +5,18 @@ from typing import TYPE_CHECKING
 from edgewise_core.lazy import exports
 
 if TYPE_CHECKING:
-    from edgewise_core.generation.sampling import Sampling
-    from edgewise_xpu_gen.generate import Generation, Generator, Options
-    from edgewise_xpu_gen.loading import load
-    from edgewise_xpu_gen.prompts import Prompt
+    from edgewise_core import Answer as Generation
+    from edgewise_core import Options, Prompt, Sampling
+    from edgewise_xpu_gen.generate import Generator, load
     from edgewise_xpu_gen.weights.conversion import convert
 
 __all__ = ["Generation", "Generator", "Options", "Prompt", "Sampling", "convert", "load"]
 __getattr__ = exports(
     __name__,
     {
-        "weights.conversion": ["convert"],
-        "generate": ["Generation", "Generator", "Options", "Sampling"],
-        "loading": ["load"],
-        "prompts": ["Prompt"],
+        ".weights.conversion": ["convert"],
+        ".generate": ["Generator", "load"],
+        "edgewise_core": ["Answer as Generation", "Options", "Prompt", "Sampling"],
     },
 )
 

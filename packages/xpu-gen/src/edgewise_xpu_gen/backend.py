@@ -12,8 +12,13 @@ from edgewise_core.engine import Engine
 from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError
 from edgewise_core.system.hub import source_name
 from edgewise_core.system.machine import cores
-from edgewise_core.tokenizer import Tokenizer, check_size
-from edgewise_core.tokenizer_files import find_vocabulary, load_tokenizer, tokenizer_files
+from edgewise_core.tokenizer import check_size
+from edgewise_core.tokenizer_files import (
+    FileTokenizer,
+    find_vocabulary,
+    load_tokenizer,
+    tokenizer_files,
+)
 from edgewise_xpu_gen import DEVICES, ENGINES, ipex, resources
 from edgewise_xpu_gen.native.processor import vector_path
 from edgewise_xpu_gen.weights.conversion import cached, check_settings, silent
@@ -76,10 +81,11 @@ class XpuBackend:
             version=f"{metadata.version('edgewise-xpu-gen')} "
             f"({library} {metadata.version(library)})",
             device=self.device,
+            repetition_penalty=tokenizer.repetition_penalty,
             settings={"engine": self.engine, "bits": self.bits, "cache_precision": cache_precision},
         )
 
-    def _tokenizer(self) -> Tokenizer:
+    def _tokenizer(self) -> FileTokenizer:
         words = load_tokenizer(self.vocabulary)
         family = self.model.config.get("model_type")
         if family == "deepseek_v3" and len(words.encode("<|im_middle|>", special=False)) == 1:

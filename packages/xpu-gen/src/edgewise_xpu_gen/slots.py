@@ -1,11 +1,10 @@
-"""Models that hold many sequences at once, and core's Engine and batcher's step on top of them."""
+"""Models that hold many sequences at once, and core's BatchEngine on top of them."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
-from edgewise_batcher import Job
 from edgewise_core.engine import Facts, Logits, Segment, check_tokens
 from edgewise_core.errors import UsageError
 from edgewise_xpu_gen.model.config import Config
@@ -46,26 +45,6 @@ class SlotEngine:
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
         return self.forward_many([Segment(0, tokens, start, rows)])
-
-    def step(self, jobs: list[Job], new: list[Job]) -> Logits:
-        """The next logits of every job. New prompts share their passes with the running jobs."""
-        passes: list[list[Segment]] = []
-        room = 0
-        for job in jobs:
-            tokens = job.tokens[-1:] or job.prompt
-            start = len(job.prompt) + len(job.tokens) - len(tokens)
-            done = 0
-            while done < len(tokens):
-                if not room:
-                    passes.append([])
-                    room = MAX_TOKENS
-                piece = tokens[done : done + room]
-                last = done + len(piece) == len(tokens)
-                passes[-1].append(Segment(job.slot, piece, start + done, int(last)))
-                done, room = done + len(piece), room - len(piece)
-        if len(passes) == 1:
-            return self.forward_many(passes[0])
-        return np.concatenate([self.forward_many(segments).copy() for segments in passes])
 
     def forward_many(self, segments: Sequence[Segment]) -> Logits:
         for slot, tokens, start, rows in segments:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
-from edgewise_batcher import scheduler
-from edgewise_batcher._inputs import as_array, whole_number
 from edgewise_batcher.hf._settings import Settings
 from edgewise_batcher.hf._support import fallback_reason
-from edgewise_batcher.request import Request, Result
 from edgewise_core.errors import UsageError, require
+from edgewise_core.generation import scheduler
+from edgewise_core.generation.inputs import as_array, whole_number
 from edgewise_core.generation.sampling import Sampling
+from edgewise_core.generation.sequence import Request, Result
 from edgewise_core.tokenizer import Tokenizer
 
 __all__ = ["fallback_reason", "generate", "stream"]

@@ -12,8 +12,8 @@ from transformers import AttentionInterface
 from edgewise_batcher.hf._cache import Cells, LayerCache, PagedAttention
 from edgewise_batcher.hf._pages import Chain, PageTable
 from edgewise_batcher.hf._twin import answer, pass_tokens, twin
-from edgewise_batcher.request import Job
 from edgewise_core.errors import ModelError
+from edgewise_core.generation.sequence import Job
 
 _ATTENTION = "edgewise_packed"
 

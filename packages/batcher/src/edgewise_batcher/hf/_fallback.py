@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from edgewise_batcher._inputs import as_array
 from edgewise_batcher.hf._settings import GREEDY, RULES, Settings
 from edgewise_batcher.hf._support import rope_follows_length
-from edgewise_batcher.request import Job, Request, Result
+from edgewise_core.generation.inputs import as_array
+from edgewise_core.generation.sequence import Job, Request, Result
 from edgewise_core.tokenizer import Tokenizer
 
 _SORTED_BATCHES = 16

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from edgewise_batcher._inputs import id_row, id_set, whole_number
-from edgewise_batcher.request import Request
 from edgewise_core.engine import Logits
 from edgewise_core.errors import UsageError
+from edgewise_core.generation.inputs import id_row, id_set, whole_number
 from edgewise_core.generation.sampling import Sampler, Sampling
+from edgewise_core.generation.sequence import Request
 from edgewise_core.logits import check_row
 
 # Settings that change logits, and the value at which each does nothing.

@@ -9,7 +9,7 @@ from torch import Tensor
 from edgewise_batcher.hf._cache import Cells, LayerCache, PagedAttention
 from edgewise_batcher.hf._pages import PageTable
 from edgewise_batcher.hf._twin import answer, pass_tokens, twin
-from edgewise_batcher.request import Job
+from edgewise_core.generation.sequence import Job
 
 
 class T5Step:

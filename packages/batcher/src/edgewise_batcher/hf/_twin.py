@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from edgewise_batcher._inputs import as_array
+from edgewise_core.generation.inputs import as_array
 from edgewise_core.logits import check_row
 
 _BLOCK = 32

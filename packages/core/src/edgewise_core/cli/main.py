@@ -1,10 +1,12 @@
-"""`edgewise compare` and `edgewise cache`."""
+"""`edgewise`, with `compare` and `cache`."""
 
 import shutil
 from pathlib import Path
 
 import click
 
+from edgewise_core.cli.evaluate import evaluate
+from edgewise_core.cli.generate import generate
 from edgewise_core.system.command import FILE, Command, notice
 from edgewise_core.system.files import cache_folder
 
@@ -12,7 +14,11 @@ from edgewise_core.system.files import cache_folder
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="edgewise-core")
 def edgewise() -> None:
-    """Work with the results and caches of the Edgewise tools."""
+    """Run, score and compare the language model that you will ship, on its own runtime."""
+
+
+edgewise.add_command(evaluate)
+edgewise.add_command(generate)
 
 
 @edgewise.command(cls=Command)

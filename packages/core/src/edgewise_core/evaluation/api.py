@@ -1,55 +1,83 @@
-"""An evaluation command as a function."""
+"""An evaluation as a function."""
 
-import json
-from collections.abc import Callable, Mapping
+import difflib
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import click
 
-from edgewise_core.backend import Backend
-from edgewise_core.errors import UsageError
-from edgewise_core.evaluation.options import Options
-from edgewise_core.system.hub import no_telemetry
+from edgewise_core.backend import Backend, Opening
+from edgewise_core.errors import UsageError, require
+from edgewise_core.evaluation.options import DATA_DIR, Options
+from edgewise_core.runtimes import open_model
+from edgewise_core.system.command import notice, pairs
 
 _COMMAND_ONLY = {"output", "report", "max_kl", "max_drop"}
 
 
-def evaluate_as(
-    command: click.Command, job: Callable[..., tuple[Backend, Options]], given: Mapping[str, Any]
+def evaluate(
+    path: str | os.PathLike[str],
+    tasks: str | Sequence[str],
+    *,
+    settings: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """The results that `command` would write. `job` takes its parsed options.
+    """The results that `edgewise eval` would write. `settings` is its --set."""
+    given = {"tasks": tasks, **options}
+    checked = _take_options(given, own=["settings"])
+    return _evaluate(backend_for(path, pairs(settings), checked), checked)
 
-    `given` goes through the command's parser, so that both refuse the same values.
-    """
-    if unused := _COMMAND_ONLY & given.keys():
-        raise UsageError(
-            f"evaluate() writes and gates nothing. For {min(unused)}, run {command.name}."
-        )
-    if not given["tasks"]:  # the parser would take the default ones
-        raise UsageError("Name at least one task, such as edgewise_quick.")
-    no_telemetry()
-    from edgewise_core.evaluation.run import evaluate
 
-    known = {param.name: param for param in command.params}
-    words = [word for name in given for word in _words(name, known.get(name), given[name])]
+def backend_for(
+    path: str | os.PathLike[str], settings: Mapping[str, Any], options: Options
+) -> Backend:
+    require("lm_eval", package="core", extra="eval")
+    opening = Opening(
+        settings=settings,
+        share=options.share,
+        max_length=options.max_length,
+        reference=options.reference or None,
+        notify=notice,
+    )
+    return open_model(path, opening)
+
+
+def evaluate_as(
+    command: click.Command, backend: Callable[..., Backend], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`evaluate`, with the options of a runtime's own `command`, which go to `backend`."""
+    given = dict(given)
+    own = {p.name: p for p in command.params if p.name and p.expose_value}
+    own = {name: p for name, p in own.items() if name not in Options.__dataclass_fields__}
+    options = _take_options(given, own)
+    context = command.make_context(command.name, [], resilient_parsing=True)
     try:
-        backend, options = job(**command.make_context(command.name, words).params)
+        for name, value in given.items():
+            if own[name].multiple:
+                context.params[name] = pairs(value)
+            elif value is not None:
+                context.params[name] = own[name].type_cast_value(context, value)
+        return _evaluate(backend(options, **{name: context.params[name] for name in own}), options)
     except click.UsageError as error:
         raise UsageError(error.format_message()) from None
+
+
+def _take_options(given: dict[str, Any], own: Iterable[str]) -> Options:
+    if unused := _COMMAND_ONLY & given.keys():
+        raise UsageError(
+            f"evaluate() writes and gates nothing. For {min(unused)}, run the command."
+        )
+    known = {*Options.__dataclass_fields__, *own} - _COMMAND_ONLY
+    if unknown := given.keys() - known:
+        nearest = difflib.get_close_matches(min(unknown), known, 1) or sorted(known)
+        raise UsageError(f"There is no option {min(unknown)}. Did you mean {', '.join(nearest)}?")
+    given["tasks"] = given["tasks"] or ()
+    given["data_dir"] = given.get("data_dir") or os.environ.get(DATA_DIR) or None
+    return Options.take(given)
+
+
+def _evaluate(backend: Backend, options: Options) -> dict[str, Any]:
+    from edgewise_core.evaluation.run import evaluate
+
     return evaluate(backend, options)
-
-
-def _words(name: str, param: click.Parameter | None, value: Any) -> list[str]:
-    if param is None:
-        return [f"--{name}={value}"]  # the parser refuses it, and suggests the nearest
-    flag = max(param.opts, key=len)
-    if value is None or value is False:
-        return param.secondary_opts[:1] if value is False else []
-    if value is True:
-        return [flag]
-    if isinstance(value, Mapping):
-        pairs = [f"{key}={json.dumps(item)}" for key, item in value.items()]
-        value = pairs if param.multiple else json.dumps(dict(value))
-    if not isinstance(value, list | tuple):
-        value = [value]
-    return [f"{flag}={one}" for one in (value if param.multiple else [",".join(map(str, value))])]

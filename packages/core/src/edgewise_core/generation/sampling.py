@@ -81,6 +81,21 @@ class Sampling:
         return ids, weights
 
 
+def penalised(sampler: Sampler, penalty: float, prompt: Sequence[int]) -> Sampler:
+    """transformers' repetition penalty, on the tokens of the prompt and of the answer so far."""
+    if penalty == 1:
+        return sampler
+    seen = {token for token in prompt if token >= 0}
+
+    def sample(row: Logits) -> int:
+        ids, row = np.fromiter(seen, np.intp), row.copy()
+        row[ids] = np.where(row[ids] < 0, row[ids] * penalty, row[ids] / penalty)
+        seen.add(token := sampler(row))
+        return token
+
+    return sample
+
+
 class Streams:
     """Numbers the prompts of one job for `Sampling.sampler`, so that a prompt draws the same
     alone and anywhere among others, and each of its repeats draws anew."""

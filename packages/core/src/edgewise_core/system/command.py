@@ -1,18 +1,21 @@
 """The manners that all Edgewise commands share."""
 
+import ast
 import atexit
+import contextlib
 import gc
+import json
 import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from edgewise_core.errors import EdgewiseError
+from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.system.hub import no_telemetry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,6 +60,42 @@ def stacked(options: Iterable[Callable[[F], F]]) -> Callable[[F], F]:
         return command
 
     return decorate
+
+
+def pairs(given: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    """KEY=VALUE,... or a JSON object. A value is JSON if it can be, and may then hold commas."""
+    if not isinstance(given, str):
+        return dict(given or {})
+    try:
+        if given.lstrip().startswith("{"):
+            return dict(json.loads(given))
+        before, *parts = re.split(r"(?:^|,)\s*([\w.-]+)\s*=", given.rstrip(", "))
+        if before.strip():
+            raise ValueError
+    except (ValueError, RecursionError):
+        raise UsageError("write KEY=VALUE, with commas between pairs, or a JSON object") from None
+    return dict(zip(parts[::2], map(_value, parts[1::2]), strict=True))
+
+
+def _value(text: str) -> Any:
+    text = text.strip()
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+        return ast.literal_eval(text)  # None, .5 and 'text', as lm-eval takes them
+    return text
+
+
+def pairs_option(*names: str, help: str) -> Callable[[F], F]:
+    """A repeatable option that gives one dictionary."""
+
+    def merge(_ctx: click.Context, _param: click.Parameter, texts: list[str]) -> dict[str, Any]:
+        try:
+            return {key: value for text in texts for key, value in pairs(text).items()}
+        except UsageError as error:
+            raise click.BadParameter(f"{error}.") from None
+
+    return click.option(*names, multiple=True, metavar="KEY=VALUE", callback=merge, help=help)
 
 
 def notice(message: str) -> None:

@@ -1,18 +1,27 @@
 """The et-generate command."""
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from edgewise_core.system.command import Command, labelled, notice, threads_option, write
+from edgewise_core.cli import generation as shared
+from edgewise_core.system.command import (
+    Command,
+    labelled,
+    notice,
+    pairs_option,
+    threads_option,
+    write,
+)
 from edgewise_et_eval.file_options import file_options
 
 if TYPE_CHECKING:
-    from edgewise_et_eval.generation.values import Answer, Check
+    from edgewise_core import Answer
+    from edgewise_et_eval.generation.values import Check
 
+_KEYS = (*shared.TEXT_KEYS, *shared.PICTURE_KEYS, *shared.TIME_KEYS)
 _BOUND = click.FloatRange(0)
 
 
@@ -28,6 +37,7 @@ _BOUND = click.FloatRange(0)
     help="The most new tokens.",
 )
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
+@pairs_option("--chat-template-args", help="Such as enable_thinking=false.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @click.option(
     "--reference",
@@ -86,29 +96,16 @@ def et_generate(
 
 def _report(answer: "Answer", check: "Check | None", as_json: bool) -> None:
     if as_json:
-        record = dataclasses.asdict(answer)
+        record = shared.record(answer, _KEYS)
         if check:
             record["reference"] = dataclasses.asdict(check)
             del record["reference"]["answer"]
-        click.echo(json.dumps(record))
+        shared.write_json(record)
         return
     click.echo()
-    notice("\n" + labelled(_timings(answer)))
+    notice("\n" + shared.timings(answer))
     if check:
         notice("\n" + labelled(_differences(check)))
-
-
-def _timings(answer: "Answer") -> Iterator[tuple[str, str]]:
-    yield "Load time", f"{answer.load_seconds:.2f} s"
-    if answer.image_token_count:
-        yield "Pictures", f"{answer.image_seconds:.3f} s for {answer.image_token_count} tokens"
-    yield "Time to first token", f"{answer.first_token_seconds:.3f} s"
-    speed, count = answer.prefill_tokens_per_s, answer.prompt_token_count
-    yield "Prefill", f"{speed:.1f} tokens/s for {count} tokens"
-    if answer.decode_tokens_per_s:
-        yield "Decode", f"{answer.decode_tokens_per_s:.1f} tokens/s for {len(answer.tokens)} tokens"
-    if answer.finish_reason == "length":
-        yield "Cut short", "by --n-predict or the end of the context"
 
 
 def _differences(check: "Check") -> Iterator[tuple[str, str]]:

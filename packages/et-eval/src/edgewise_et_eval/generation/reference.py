@@ -14,10 +14,11 @@ import transformers
 from edgewise_core.chat import in_parts
 from edgewise_core.engine import Logits
 from edgewise_core.errors import ModelError
+from edgewise_core.generation.answer import Answer
 from edgewise_core.logits import kl_divergence
 from edgewise_core.source.model import SourceModel
 from edgewise_core.vision.gallery import Embeddings
-from edgewise_et_eval.generation.values import FLOAT_ATOL, Answer, Check, Parting, Stage, Trace
+from edgewise_et_eval.generation.values import FLOAT_ATOL, Check, Parting, Stage, Trace
 
 
 def compare(

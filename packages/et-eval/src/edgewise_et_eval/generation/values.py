@@ -8,44 +8,16 @@ import numpy as np
 
 from edgewise_core.engine import Logits
 from edgewise_core.errors import QualityError
-from edgewise_core.generation.sequence import FinishReason
+from edgewise_core.generation.answer import Answer
+from edgewise_core.generation.speaker import KeptRows
 from edgewise_core.vision.gallery import Embeddings
-from edgewise_core.vision.pictures import Picture
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Stage = Literal["preprocessing", "image encoder", "embedding", "decoder"]
 FLOAT_ATOL = 3e-2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Question:
-    text: str
-    """With a mark for each picture."""
-    pictures: Sequence[Picture]
-    n_predict: int
-    raw: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Answer:
-    text: str
-    tokens: list[int]
-    """The new ids, with the end token."""
-    finish_reason: FinishReason
-    prompt_token_count: int
-    image_token_count: int
-    image_seconds: float
-    """To prepare and encode the pictures."""
-    first_token_seconds: float
-    """From the prompt's text, so with `image_seconds`."""
-    prefill_tokens_per_s: float
-    decode_tokens_per_s: float | None
-    """None for an answer of one token."""
-    seconds: float
-    load_seconds: float
-    peak_memory_mb: float
+KEPT_ROWS = KeptRows(prompt=64, answer=256)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Prompts: what they may be, reading a file of them, and their token ids."""
+"""Prompts: what they may be, their text, and reading a file of them."""
 
 import re
 import sys
@@ -7,18 +7,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.chat import ChatTemplate, Message
+from edgewise_core.chat import IMAGE_MARK, ChatTemplate, Message
 from edgewise_core.errors import UsageError
 from edgewise_core.system.text import decode, json_values
-from edgewise_core.tokenizer import Tokenizer
+from edgewise_core.vision.pictures import Picture
 
 _ROLES = ("system", "user", "assistant", "tool")
 _STARTS_AS_JSON = re.compile(r'\s*\{.*"(prompt|messages)"\s*:', re.IGNORECASE)
-MOONLIGHT_SYSTEM = "You are a helpful assistant provided by Moonshot-AI."
-_MOONLIGHT_CHAT = ChatTemplate(
-    "{% for m in messages %}<|im_{{ m.role }}|>{{ m.role }}<|im_middle|>{{ m.content }}<|im_end|>"
-    "{% endfor %}<|im_assistant|>assistant<|im_middle|>"
-)
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,8 @@ class Prompt:
     n_predict: int | None = None
     id: Any = None
     """Copied to the output."""
+    images: Sequence[Any] = ()
+    """Paths, bytes or Pillow images. They go where the text says <image>, or else before it."""
 
     def __post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
@@ -52,6 +49,39 @@ class Prompt:
             raise UsageError("The text is not valid Unicode. Encode it as UTF-8.")
         if self.n_predict is not None and (type(self.n_predict) is not int or self.n_predict < 0):
             raise UsageError(f"n_predict is {self.n_predict!r}; it must be a whole number from 0.")
+        images = self.images if isinstance(self.images, list | tuple) else [self.images]
+        marks = sum(message["content"].count(IMAGE_MARK) for message in self._messages())
+        if images and marks not in (0, len(images)):
+            raise UsageError(
+                f"The prompt has {marks} {IMAGE_MARK} marks for {len(images)} pictures. Write one "
+                "for each, or none to put the pictures first."
+            )
+        object.__setattr__(self, "images", tuple(map(Picture.of, images)))
+
+    def conversation(self) -> list[Message]:
+        """With a mark for each picture."""
+        messages = self._messages()
+        if self.images and not any(IMAGE_MARK in message["content"] for message in messages):
+            at = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
+            marked = IMAGE_MARK * len(self.images) + messages[at]["content"]
+            messages[at] = {**messages[at], "content": marked}
+        return messages
+
+    def text(self, chat: ChatTemplate | None, system: str | None) -> str:
+        """What the model continues. Without `chat`, that is the prompt as it is."""
+        messages, system = self.conversation(), system if self.system is None else self.system
+        if chat is None:
+            if self.prompt is None or system is not None:
+                raise UsageError(
+                    "--raw uses no chat template, so it takes no system text or messages."
+                )
+            return str(messages[0]["content"])
+        if system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        return chat.render(messages)
+
+    def _messages(self) -> list[Message]:
+        return list(self.messages or [{"role": "user", "content": self.prompt}])
 
 
 def read_prompts(path: Path) -> dict[str, Prompt]:
@@ -86,23 +116,3 @@ def _parse(value: Any) -> Prompt:
     if unknown := [key for key in value if key not in keys]:
         raise UsageError(f"The key {unknown[0]!r} is not one of {', '.join(keys)}.")
     return Prompt(**value)
-
-
-def encode(
-    prompt: Prompt, tokenizer: Tokenizer, family: str, *, system: str | None, raw: bool
-) -> list[int]:
-    system = system if prompt.system is None else prompt.system
-    if raw:
-        if prompt.prompt is None or system is not None:
-            raise UsageError("--raw uses no chat template, so it takes no system text or messages.")
-        return tokenizer.encode(prompt.prompt)
-    template = tokenizer.chat
-    if family == "deepseek_v3" and len(tokenizer.encode("<|im_middle|>", special=False)) == 1:
-        template = template or _MOONLIGHT_CHAT
-        system = MOONLIGHT_SYSTEM if system is None else system
-    if template is None:
-        raise UsageError("The model has no chat template. Use --raw to continue the text as it is.")
-    messages = list(prompt.messages or [{"role": "user", "content": prompt.prompt}])
-    if system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return tokenizer.encode(template.render(messages), special=False)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
-from edgewise_batcher._inputs import as_array, token_ids, whole_number
-from edgewise_batcher.request import Job, Request, Result
 from edgewise_core.errors import UsageError
+from edgewise_core.generation.inputs import as_array, token_ids, whole_number
+from edgewise_core.generation.sequence import Job, Request, Result
 from edgewise_core.tokenizer import Tokenizer
 
 Step = Callable[[list[Job], list[Job]], Any]
@@ -40,7 +40,7 @@ def stream(
     A request is read only when a slot is free. If reading one fails, those before it are
     completed and yielded before the error is raised.
     """
-    results = _schedule(step, requests, whole_number("slots", slots, 1), tokenizer)
+    results = cast(Results, schedule(step, requests, whole_number("slots", slots, 1), tokenizer))
     return in_order(results) if ordered else results
 
 
@@ -78,9 +78,15 @@ def in_order(results: Iterable[Result]) -> Results:
             due += 1
 
 
-def _schedule(
-    step: Step, requests: Iterable[Request], slots: int, tokenizer: Tokenizer | None
-) -> Results:
+def schedule(
+    step: Step,
+    requests: Iterable[Request],
+    slots: int,
+    tokenizer: Tokenizer | None,
+    *,
+    live: bool = False,
+) -> Generator[Result | Job, None, None]:
+    """The one token loop. With `live` it also yields each job that has just taken a token."""
     waiting: Iterator[tuple[int, Request]] | None = enumerate(requests)
     failure: Exception | None = None
     jobs: list[Job] = []
@@ -115,9 +121,15 @@ def _schedule(
         try:
             while not (ended := _advance(jobs, step(jobs, new), samples)):
                 new = []
+                if live:
+                    yield from jobs
+        except GeneratorExit:
+            raise
         except BaseException:
             yield from (job.result() for job in jobs if job.finish_reason)
             raise
+        if live:
+            yield from jobs
         for job in ended:
             yield job.result()
         vacant = [job.slot for job in ended]
