@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Facts
 from edgewise_core.errors import UsageError
-from edgewise_core.generation.sequence import Decoding, generate
+from edgewise_core.generation.sequence import Decoding, Request
+from edgewise_core.generation.steps import complete
 from edgewise_core.testing import FakeEngine
 from edgewise_core.tokenizer import TextStream
 from tiny_models import VOCAB_SIZE, tiny_tokenizer
@@ -156,7 +157,7 @@ def test_generate_equals_whole_passes_after_held_tokens(facts, budget):
     engine, want = FakeEngine(Facts(vocab_size=50, **facts)), [4, 5, 6, 7]
     for _ in range(budget):
         want.append(int(engine.row(want).argmax()))
-    cursor, state = Cursor(engine), Decoding(budget)
+    cursor = Cursor(engine)
     cursor.last_row([4, 5, 9], 0)
-    assert list(generate(cursor, [6, 7], state, start=2)) == state.tokens == want[4:]
-    assert state.finish_reason == "length"
+    result = complete(cursor, Request([4, 5, 6, 7], budget), metaspace(), start=2)
+    assert (result.tokens, result.finish_reason) == (want[4:], "length")

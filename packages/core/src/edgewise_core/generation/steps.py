@@ -7,7 +7,9 @@ import numpy as np
 
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import BatchEngine, Logits, Segment, check_answer
-from edgewise_core.generation.sequence import Job
+from edgewise_core.generation.scheduler import run
+from edgewise_core.generation.sequence import Job, Request, Result
+from edgewise_core.tokenizer import Tokenizer
 
 
 class Steps:
@@ -66,3 +68,9 @@ def _passes(segments: Sequence[Segment], most: int | None) -> list[list[Segment]
             passes[-1].append(Segment(slot, piece, start + done, int(done + room >= len(tokens))))
             done, room = done + len(piece), room - len(piece)
     return passes
+
+
+def complete(cursor: Cursor, request: Request, tokenizer: Tokenizer, start: int = 0) -> Result:
+    """One sequence, as a batch of one. The cursor holds the first `start` tokens of its prompt."""
+    (result,) = run(Steps(cursor, start=start), [request], slots=1, tokenizer=tokenizer)
+    return result
