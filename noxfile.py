@@ -23,6 +23,8 @@ def install(session, *requirements, pinned=True):
     options = ["-c", "constraints.txt"] if pinned else []
     # Tests start many interpreters, and each would compile its imports again.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
+    # Threads that spin while they wait make tests crawl on a busy machine.
+    session.env["OMP_WAIT_POLICY"] = "PASSIVE"
     # uv does not read pip's settings, and this is where a CPU build of torch is offered.
     if links := os.environ.get("PIP_FIND_LINKS"):
         session.env["UV_FIND_LINKS"] = ",".join(links.split())
@@ -130,6 +132,7 @@ def timings(session):
 
 def run_benchmark(session, name, *requirements):
     install(session, "psutil", *requirements)
+    del session.env["OMP_WAIT_POLICY"]
     session.run(
         "python", "-m", "compileall", "-qq", session.virtualenv.location, success_codes=[0, 1]
     )

@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgewise_batcher import Request, Sampling, run, stream
-from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Facts
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.generation.sequence import Decoding, generate
+from edgewise_core.generation.sequence import Decoding
 from edgewise_core.testing import FakeEngine
 
 FACTS = Facts(vocab_size=6)
@@ -50,8 +49,9 @@ def alone(index, request):
         tokenizer=Letters(),
         sampler=(request.sampler or Sampling()).sampler(index),
     )
-    tokens = list(generate(Cursor(FakeEngine(FACTS)), request.prompt, state))
-    return index, tokens, state.finish_reason, state.text
+    while state.finish_reason is None:
+        state.push(state.sampler(FakeEngine(FACTS).row([*request.prompt, *state.tokens])))
+    return index, state.tokens, state.finish_reason, state.text
 
 
 @given(REQUESTS, st.integers(1, 14))

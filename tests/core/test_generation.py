@@ -13,6 +13,7 @@ from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Facts
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.generation.generator import Generator
+from edgewise_core.generation.prompts import read_prompts
 from edgewise_core.generation.sampling import penalised
 from edgewise_core.generation.speaker import Speaker
 from edgewise_core.logits import check_row
@@ -152,3 +153,23 @@ def test_an_answer_of_another_shape_is_refused(shape):
 )
 def test_pairs(text, want):
     assert pairs(text) == want
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'id,prompt,n_predict\n007,"One, two",3\n'),
+        ("a.CSV", "My prompts;;\r\n;;\r\nID;Prompt ;N Predict\r\n007;One, two;3\r\n;;\r\n"),
+        ("a.txt", "id\tprompt\tn_predict\n007\tOne, two\t3\n"),
+    ],
+)
+def test_a_sheet_of_prompts_does_not_run_its_header(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    got = list(read_prompts(tmp_path / name).values())
+    assert got == [Prompt("One, two", id="007", n_predict=3)]
+
+
+def test_a_sheet_without_prompts_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("question\nOne\n")
+    with pytest.raises(UsageError, match="no column `prompt`, only 'question'"):
+        read_prompts(tmp_path / "a.csv")

@@ -2,17 +2,22 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from edgewise_core.chat import IMAGE_MARK, ChatTemplate, Message
-from edgewise_core.errors import UsageError
+from edgewise_core.errors import EdgewiseError, UsageError
+from edgewise_core.system.rows import csv_rows, respelt
 from edgewise_core.system.text import decode, json_values
 from edgewise_core.vision.pictures import Picture
 
 _ROLES = ("system", "user", "assistant", "tool")
+_COLUMNS = ("prompt", "id", "system", "n_predict", "images")
+_STARTS_AS_CSV = re.compile(
+    r'\s*([\w "]{0,30}[,;\t])*[ "]*prompt[ "]*([,;\t][\w "]{0,30})*\n', re.IGNORECASE
+)
 _STARTS_AS_JSON = re.compile(r'\s*\{.*"(prompt|messages)"\s*:', re.IGNORECASE)
 
 
@@ -85,12 +90,14 @@ class Prompt:
 
 
 def read_prompts(path: Path) -> dict[str, Prompt]:
-    """The prompts of a text or JSON Lines file, by their place in it. `-` is standard input."""
+    """The prompts of a text, JSON Lines or CSV file, by their place. `-` is standard input."""
     piped = str(path) == "-"
     name = "Standard input" if piped else path
     text = decode(sys.stdin.buffer.read() if piped else path.read_bytes(), name)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _STARTS_AS_JSON.match(text):
         values = json_values(text, name)
+    elif path.suffix.lower() in (".csv", ".tsv") or _STARTS_AS_CSV.match(text):
+        values = _sheet(text, name)
     else:
         lines = enumerate((line.lstrip("\ufeff").strip() for line in text.split("\n")), 1)
         values = ((f"{name}, line {number}", line) for number, line in lines if line)
@@ -100,11 +107,26 @@ def read_prompts(path: Path) -> dict[str, Prompt]:
             if place in prompts:
                 raise UsageError("This line has two prompts. Give each a line of its own.")
             prompts[place] = _parse(value)
-        except UsageError as error:
-            raise UsageError(f"{place}: {error}") from None
+        except EdgewiseError as error:
+            raise type(error)(f"{place}: {error}") from None
     if not prompts:
-        raise UsageError(f"{name} has no prompts. Write one on each line.")
+        raise UsageError(f"{name} has no prompts. Write one on each line, below any header.")
     return prompts
+
+
+def _sheet(text: str, name: object) -> Iterator[tuple[str, dict[str, Any]]]:
+    for place, row in csv_rows(text, name, ["prompt"]):
+        row = dict(zip(respelt(row, _COLUMNS, place), row.values(), strict=True))
+        if "prompt" not in row:
+            raise UsageError(
+                f"{name} has no column `prompt`, only {', '.join(map(repr, row)):.200}. Give it a "
+                "header that names one, or save one prompt a line as a .txt file."
+            )
+        given = {key: value.strip() for key, value in row.items() if value is not None}
+        # pandas writes 3.0 in a column that has empty cells.
+        if (count := given.get("n_predict", "").removesuffix(".0")).isdecimal():
+            given["n_predict"] = int(count)
+        yield place, given
 
 
 def _parse(value: Any) -> Prompt:
