@@ -1,5 +1,6 @@
 """One engine for every form of model: .pte file, exported program or eager module."""
 
+import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Callee:
     """True when the cache is known to have a slot for every position, so that it never wraps."""
     embedder: Embedder | None = None
     """For a model whose decoder takes embeddings. `run` includes it."""
+    method: str | None = None
+    """Of a .pte file with several language models."""
 
     def __post_init__(self) -> None:
         shapes = [list(shape) for shape, _ in self.inputs]
@@ -76,10 +79,22 @@ class CalleeEngine:
                 "for the last only, so a shorter text cannot be scored. Export it with dynamic "
                 "shapes or with full logits."
             )
-        self.last_start = callee.context_length - self.min_call
+        self._last_start = callee.context_length - self.min_call
+        if cached and not self._accepts(self.min_call, self._last_start):
+            self._find_end(count)
+
+    def _find_end(self, count: int) -> None:
+        """The cache is shorter than was stated, or its last position needs a longer call."""
+
+        def refuses(start: int) -> bool:
+            return not self._accepts(self.min_call, start)
+
+        if refuses(last := self._last_start - 1):
+            last = bisect.bisect_left(range(last), True, key=refuses) - 1
+        self._last_start = last
         # torch.export assumes two tokens a call, and its graphs check positions by that.
-        if cached and widest > 1 == self.min_call and not self._accepts(1, self.last_start):
-            self.last_start -= 1
+        context = last + (count if self._accepts(count, last) else self.min_call)
+        self.amend(context_length=context, max_call=min(self.facts.max_call or 1, context))
 
     def form(self) -> dict[str, Any]:
         """For the results file."""
@@ -88,6 +103,7 @@ class CalleeEngine:
             "kv_cache": self.facts.cached,
             "logits": "all" if self.facts.all_rows else "last",
             "tokens_per_call": [self.min_call, self.facts.max_call],
+            **({"method": self.callee.method} if self.callee.method else {}),
             **({"image_splitting": embedder.sight.split} if embedder else {}),
         }
 
@@ -105,8 +121,9 @@ class CalleeEngine:
         if start == 0 and self.reset_at_start:
             self.callee.reset()
         # Where a call would have to pass the end of the cache, run some held tokens again.
+        self._held += [0] * (start - len(self._held))  # the probe leaves gaps
         self._held[start:] = tokens
-        first = min(start, self.last_start)
+        first = min(start, self._last_start)
         call = self._held[first:] if first < start else list(tokens)
         count = len(call)
         call += [0] * (self.min_call - count)  # on the right, where earlier tokens cannot see it

@@ -57,7 +57,7 @@ def _allow_sharing(
     engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int, tree: bool
 ) -> str | None:
     """Add the shortcuts that prove exact to the engine's facts, and say why if one is left out."""
-    if not rewind_is_exact(engine):
+    if not rewind_is_exact(engine, "never wraps"):
         alone = "This model keeps state that cannot be rolled back, so requests run one by one."
         return alone if tree else None
     engine.facts = dataclasses.replace(engine.facts, rewind=True)
