@@ -97,10 +97,21 @@ def test_padded_vocabulary_and_right_ids_pass_in_silence(tokenizer):
     assert (fitted.stop_ids, notices) == ({0, 2}, [])
 
 
-@pytest.mark.parametrize(
-    "metadata",
-    [{"get_bos_id": [0]}, {"get_eos_id": [0]}, {"get_eos_ids": [2, 70]}, {"get_eos_ids": [128009]}],
-)
+@pytest.mark.parametrize("ids", [[0], [2, 70], [128009]])
+def test_generation_stops_at_the_files_own_ids_as_on_a_device(tokenizer, ids):
+    fitted, (notice,) = fit(tokenizer, VOCAB_SIZE, {"get_eos_ids": ids})
+    assert "but the tokenizer's is" in notice
+    assert (fitted.eos_id, fitted.stop_ids) == (2, set(ids))
+
+
+def test_a_stop_token_that_the_file_lacks_is_reported(tokenizer):
+    two = dataclasses.replace(tokenizer, stop_ids=frozenset({0, 2}))
+    fitted, (notice,) = fit(two, VOCAB_SIZE, {"get_eos_ids": [2]})
+    assert fitted.stop_ids == {2}
+    assert "<|endoftext|>" in notice
+
+
+@pytest.mark.parametrize("metadata", [{"get_bos_id": [0]}, {"get_eos_id": [0]}])
 def test_ids_that_disagree_are_reported_and_not_used(tokenizer, metadata):
     fitted, (notice,) = fit(tokenizer, VOCAB_SIZE, metadata)
     assert "but the tokenizer's is" in notice

@@ -1,16 +1,21 @@
 """Every form of .pte file gives transformers' logits."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from executorch.exir import to_edge
+from transformers import AutoModelForCausalLM
 
+from edgewise_core.backend import Opening
 from edgewise_core.cursor import Cursor
-from edgewise_core.errors import ModelError
+from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.probes import probe_tokens
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_et_eval.backends import open_file
+from edgewise_et_eval.backends import open_file, open_model
 from edgewise_et_eval.engine.callee import Callee, CalleeEngine
-from edgewise_et_eval.engine.probes import prove
+from edgewise_et_eval.pte.runtime import PteFile
 from et_models import CONTEXT, WINDOW, reference, write_pte
 from tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
@@ -52,37 +57,89 @@ def test_sliding_window_is_not_rewound(models):
     np.testing.assert_allclose(all_logits(model.engine, tokens), want(tokens), atol=1e-4)
 
 
-def ring_engine(context, size, window):
-    """Each row is a sum over what the ring still holds of the token's window."""
-    slots = {}
-
-    def run(inputs):
-        rows = []
-        for position, token in enumerate(inputs[0][0].tolist(), int(inputs[1])):
-            slots[position % size] = (position, token)
-            total = sum(t + 1 for p, t in slots.values() if position - window < p <= position)
-            rows.append([float(total), -1.0, 0.0])
-        return torch.tensor([rows])
-
-    inputs = [([1, 4], torch.int64), ([1], torch.int64)]
-    return CalleeEngine(Callee(run=run, reset=slots.clear, inputs=inputs, context_length=context))
+def test_a_file_from_optimum_executorch_with_its_sources_tokenizer():
+    folder = Path(__file__).with_name("fixtures") / "optimum-gemma3"
+    with pytest.raises(UsageError, match="no tokenizer beside"):
+        open_model(str(folder), Opening())
+    model = open_model(str(folder), Opening(reference=str(folder / "source"))).load(1)
+    # ExecuTorch 1.4 ran the exact GELU in place of Gemma's tanh, which moves logits by 0.001.
+    source = AutoModelForCausalLM.from_pretrained(folder / "source", hidden_activation="gelu")
+    facts, want = model.engine.facts, reference_logits(source)
+    assert (facts.context_length, facts.rewind) == (64, False)  # its window of 16 is a ring
+    check_engine(model.engine, want)
+    tokens = probe_tokens(facts, 64, seed=5)
+    np.testing.assert_allclose(all_logits(model.engine, tokens), want(tokens), atol=1e-4)
 
 
-@pytest.mark.parametrize("context", [64, 256, 1024])
-@pytest.mark.parametrize("window", [2, 4, 8, 9, 15, 16, 17, 31])
-def test_probe_finds_a_ring_of_any_size(context, window):
-    # Upstream's rings hold two windows, transformers' one, and others a window and a call.
-    others = range(window, context - 10, 7) if window > 8 else []
-    for size in {window, 2 * window, *others} & set(range(context - 10)):
-        engine = ring_engine(context, size, window)
-        prove(engine)
-        assert not engine.facts.rewind, size
+@pytest.mark.parametrize("form", ["last", "static", "positions", "fixed_chunks"])
+@pytest.mark.parametrize("stated", [CONTEXT + 1, CONTEXT + 2, 131072])
+def test_an_overstated_context_is_measured(models, monkeypatch, form, stated):
+    monkeypatch.setattr(PteFile, "context_length", stated)
+    model = open_file(models.pte(form)).load(1)
+    assert (model.engine.facts.context_length, model.engine.facts.rewind) == (CONTEXT, True)
+    assert f"holds {CONTEXT} tokens, not {stated}" in " ".join(model.notices)
+    tokens = probe_tokens(model.engine.facts, CONTEXT, seed=5)
+    want = reference(models.source)(tokens)
+    np.testing.assert_allclose(all_logits(model.engine, tokens), want, atol=1e-4)
 
 
-def test_probe_allows_a_window_in_a_cache_that_never_wraps():
-    engine = ring_engine(256, 256, 16)
-    assert prove(engine) == []
-    assert engine.facts.rewind
+@pytest.mark.parametrize("form", ["last", "sliding"])
+def test_a_chat_goes_on_from_the_held_tokens_without_the_proof(models, form):
+    engine = open_file(models.pte(form), scoring=False).load(2).engine
+    cursor, tokens = Cursor(engine), probe_tokens(engine.facts, 40, seed=5)
+    want = all_logits(engine, tokens)
+    for start, end in (0, 11), (11, 12), (12, 40):
+        row = cursor.last_row(tokens[start:end], start)
+        np.testing.assert_allclose(row, want[end - 1], atol=1e-4)
+    assert cursor.tokens_run == 40
+
+
+class Summing(torch.nn.Module):
+    """The smallest model with a cache: each row is the sum of the rows of the tokens so far."""
+
+    def __init__(self, seed, last=False):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.table, self.last = torch.nn.Embedding(VOCAB_SIZE, VOCAB_SIZE), last
+        self.register_buffer("cache", torch.zeros(32, VOCAB_SIZE))
+
+    def forward(self, tokens, positions):
+        self.cache[positions] = self.table(tokens[0]).detach()
+        rows = ((torch.arange(32) <= positions[:, None]).float() @ self.cache)[None]
+        return rows[:, -1] if self.last else rows
+
+
+def test_files_with_other_methods(models, tmp_path):
+    def load(methods, **settings):
+        programs = {
+            name: torch.export.export(module, (torch.ones(1, count).long(), torch.arange(count)))
+            for name, (module, count) in methods.items()
+        }
+        edge = to_edge(programs, constant_methods={"get_max_seq_len": 32})
+        (tmp_path / "m.pte").write_bytes(edge.to_executorch().buffer)
+        opening = Opening(settings={"tokenizer": models.source, **settings})
+        model = open_model(str(tmp_path), opening).load(1)
+        table = methods[model.settings["method"]][0].table.weight.detach()
+        check_engine(model.engine, lambda ids: table[ids].cumsum(0).numpy())
+        return model
+
+    one = Summing(0), 1
+    assert load({"prefill": (Summing(0), 4), "decode": one}).settings["method"] == "prefill"
+    # Four tokens and one row cannot score a shorter text.
+    assert load({"prefill": (Summing(0, True), 4), "decode": one}).settings["method"] == "decode"
+    adapted = {"forward": one, "lora_forward": (Summing(1), 1)}
+    assert "forward, lora_forward. Every token runs through forward" in load(adapted).notices[0]
+    assert load(adapted, method="lora_forward").settings["method"] == "lora_forward"
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"engine": 1}, "no setting engine"), ({"runner": "maybe"}, "runner"), ({"method": "x"}, "x")],
+)
+def test_wrong_settings_are_refused(models, settings, words):
+    with pytest.raises(UsageError, match=words):
+        open_model(str(models.pte("last")), Opening(settings=settings)).load(1)
+    assert open_model(str(models.source), Opening(settings=settings)) is None
 
 
 class Recurrent(torch.nn.Module):

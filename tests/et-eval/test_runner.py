@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytorch_tokenizers import Llama2cTokenizer
 
+from edgewise_core.chat import adds_bos
 from edgewise_core.cursor import Cursor
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.generation.sampling import Sampling
@@ -16,7 +17,7 @@ from edgewise_core.generation.sequence import Decoding, generate
 from edgewise_et_eval.backends import open_file
 from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
 from fuzzing import capped, damaged_bytes
-from tiny_models import VOCAB_SIZE
+from tiny_models import CHAT_TEMPLATE, VOCAB_SIZE, tiny_tokenizer
 
 PROMPTS = ["The water", "One two three", "What is the capital of France?", "the sun", "is", "air"]
 
@@ -80,6 +81,33 @@ def test_runner_generates_what_the_module_does(models, llama2c, form):
     assert "through the module API" in model.notices[-1]
     with pytest.raises(UsageError, match="temperature alone"):
         model.generate(prompt, state(model), Sampling(temperature=1, top_k=3))
+
+
+@pytest.mark.parametrize("prints_bos", [False, True])
+@pytest.mark.parametrize("add_bos", [False, True])
+def test_a_chats_ids_are_those_that_the_runner_sends(models, tmp_path, add_bos, prints_bos):
+    """The runner tells only how many it sent, and what the model made of them."""
+    source = tiny_tokenizer(add_bos=add_bos)
+    source.chat_template = "{{ bos_token }}" * prints_bos + "Chat: " + CHAT_TEMPLATE
+    source.save_pretrained(tmp_path)
+    model = open_file(models.ours, tokenizer=tmp_path).load(1)
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    runner = TextLLMRunner(str(models.ours), str(tmp_path / "tokenizer.json"))
+    config = GenerationConfig(max_new_tokens=1, temperature=0, echo=False)
+    tokenizer, counts, answers = model.tokenizer, [], []
+    for prompt in PROMPTS:
+        text = tokenizer.chat.render([{"role": "user", "content": prompt}])
+        ids = tokenizer.encode(text, special=adds_bos(text, source.bos_token, tokenizer.chat))
+        runner.reset()
+        runner.generate(text, config, None, lambda stats: counts.append(stats.num_prompt_tokens))
+        assert counts[-1] == len(ids)
+        want = tokenizer.decode([Cursor(model.engine).last_row(ids, 0).argmax()], special=True)
+        if "\ufffd" not in want:  # the bindings cannot return part of a character
+            runner.reset()
+            runner.generate(text, config, answers.append)
+            assert answers[-1] == want
+    assert answers
 
 
 @settings(max_examples=300)

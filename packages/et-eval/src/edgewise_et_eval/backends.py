@@ -10,16 +10,17 @@ import click
 
 from edgewise_core.backend import Model, Opening
 from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.system.hub import model_folder, source_name
+from edgewise_core.source.checkpoint import Checkpoint
+from edgewise_core.source.record import Record
 from edgewise_core.tokenizer_files import tokenizer_files
 from edgewise_core.workers.process import thread_limits
 from edgewise_et_eval.engine.vocabulary import tokenizer_beside
-from edgewise_et_eval.export.record import recorded_source
 
 _TORCH_BYTES = 400 * 2**20
 _SETTINGS: Mapping[str, click.ParamType[Any]] = {
     "tokenizer": click.STRING,
     "ptd": click.Path(path_type=Path),
+    "method": click.STRING,
     "runner": click.BOOL,
     "tokenizer_bin": click.Path(path_type=Path),
     "device": click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
@@ -39,10 +40,11 @@ class PteBackend:
     scoring: bool = True
     """False when the model only generates, so that going back need not be proved."""
     image_splitting: bool = True
+    method: str | None = None
 
     @property
     def source(self) -> str | None:
-        return recorded_source(self.path)
+        return Record.read(self.path).source
 
     def files(self) -> list[Path]:
         others = filter(None, (self.ptd, self.device_tokenizer))
@@ -102,7 +104,7 @@ class EagerBackend:
     image_splitting: bool = True
 
     def files(self) -> list[Path]:
-        weights = [self.path, self.params] if self.params else self._folder_files()
+        weights = [self.path, self.params] if self.params else Checkpoint.find(self.path).files()
         tokenizer = tokenizer_files(self.tokenizer)
         return list(dict.fromkeys([*weights, *tokenizer, *self.file_flags.values()]))
 
@@ -117,9 +119,6 @@ class EagerBackend:
 
         arguments = {name: value for name, value in vars(self).items() if name != "source"}
         return load(**arguments, threads=threads)
-
-    def _folder_files(self) -> list[Path]:
-        return [self.path / "config.json", *sorted(self.path.glob("*.safetensors"))]
 
 
 def find_tokenizer(named: str | Path | None, model_file: Path, source: str | None = None) -> Path:
@@ -169,6 +168,7 @@ def open_file(
     scoring: bool = True,
     device: str = "auto",
     image_splitting: bool = True,
+    method: str | None = None,
     reference: str | None = None,
 ) -> PteBackend | ProgramBackend:
     """`path` is a .pte or .pt2 file, or a folder with one .pte file in it."""
@@ -183,8 +183,10 @@ def open_file(
             raise ModelError(f"There is no file {file}. Check the path.")
     vocabulary = find_tokenizer(tokenizer or tokenizer_bin, path, reference)
     if path.suffix.lower() == ".pt2":
-        if ptd or runner or tokenizer_bin:
-            raise UsageError("--ptd, --runner and --tokenizer_bin have no meaning for a .pt2 file.")
+        if ptd or runner or tokenizer_bin or method:
+            raise UsageError(
+                "ptd, runner, tokenizer_bin and method have no meaning for a .pt2 file."
+            )
         return ProgramBackend(path=path, tokenizer=vocabulary, max_length=max_length, device=device)
     if device == "cuda":
         raise UsageError("A .pte file runs where it was lowered to. Drop --device.")
@@ -199,18 +201,20 @@ def open_file(
         share=share,
         scoring=scoring,
         image_splitting=image_splitting,
+        method=method,
     )
 
 
 def hub_model(name: str, tokenizer: str | Path | None) -> tuple[Path, Path, str]:
     """A Hugging Face model's folder, its vocabulary, and the name to record as its source."""
-    folder = model_folder(name)
-    if not (folder / "config.json").is_file():
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UsageError(
             f"{name} has no config.json, so it is not a Hugging Face model. Give an exported file "
             "with --pte, or a checkpoint with --checkpoint and --params."
         )
-    return folder, tokenizer_files(tokenizer or folder)[0], source_name(name)
+    checkpoint = Checkpoint.find(name)
+    checkpoint.files()  # fetches the weights
+    return checkpoint.folder, tokenizer_files(tokenizer or checkpoint.folder)[0], checkpoint.source
 
 
 def _pte_files(folder: Path) -> list[Path]:

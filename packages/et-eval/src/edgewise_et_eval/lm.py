@@ -21,6 +21,7 @@ class ExecuTorchLM(EdgewiseLM):
         max_length: int | None = None,
         share: bool = True,
         image_splitting: bool = True,
+        method: str | None = None,
         **options: Any,
     ) -> None:
         backend = open_file(
@@ -32,5 +33,6 @@ class ExecuTorchLM(EdgewiseLM):
             max_length=max_length,
             share=share,
             image_splitting=image_splitting,
+            method=method,
         )
         super().__init__(backend, max_length=max_length, share=share, **options)

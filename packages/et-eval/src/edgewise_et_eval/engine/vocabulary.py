@@ -29,12 +29,13 @@ def fit(
     """Check the tokenizer against a model, and take the special ids that it lacks from there."""
     check_size(tokenizer, vocab_size, "Give --tokenizer the one that the model was trained with.")
     notices = []
+    special_ids = tokenizer.vocabulary.special_ids
 
     def spelled(ids: Sequence[int]) -> str:
         return ", ".join(f"{n} ({tokenizer.decode([n] * (n >= 0), special=True)!r})" for n in ids)
 
     def sound(name: str, stated: Sequence[int], own: Sequence[int]) -> Sequence[int]:
-        special = all(id_ in tokenizer.vocabulary.special_ids or id_ in own for id_ in stated)
+        special = all(id_ in special_ids or id_ in own for id_ in stated)
         if not stated or (special and (not own or set(own) & set(stated))):
             return stated
         notices.append(
@@ -47,10 +48,22 @@ def fit(
 
     own_bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     bos = sound("BOS", metadata.get("get_bos_id", []), own_bos)
-    stated_eos = metadata.get("get_eos_ids") or metadata.get("get_eos_id", [])
-    eos = sound("EOS", stated_eos, sorted(tokenizer.stop_ids))
+    stops = sorted(tokenizer.stop_ids)
+    # ExecuTorch's runner stops at these ids and no others. It does not read `get_eos_id`.
+    if device_stops := metadata.get("get_eos_ids", []):
+        eos: Sequence[int] = [id_ for id_ in device_stops if id_ in special_ids or id_ in stops]
+        if len(eos) < len(device_stops) or not set(stops) <= set(eos):
+            notices.append(
+                f"The file's EOS is {spelled(device_stops)}"
+                + f", but the tokenizer's is {spelled(stops)}" * bool(stops)
+                + ". Generation stops where a device does, at the file's: check the tokenizer, or "
+                "export with the right ids."
+            )
+    else:
+        eos = sound("EOS", metadata.get("get_eos_id", []), stops)
     if tokenizer.eos_id is not None:
-        return dataclasses.replace(tokenizer, stop_ids=tokenizer.stop_ids | set(eos)), notices
+        stop_ids = frozenset(device_stops or [*stops, *eos])
+        return dataclasses.replace(tokenizer, stop_ids=stop_ids), notices
 
     if not eos:
         eos = [n for text in _USUAL_EOS if (n := tokenizer.vocabulary.token_id(text)) is not None]
@@ -65,6 +78,6 @@ def fit(
         )
     bos_id = next(iter([*own_bos, *bos]), None)
     completed = dataclasses.replace(
-        tokenizer, bos_id=bos_id, eos_id=eos[0], stop_ids=frozenset(eos)
+        tokenizer, bos_id=bos_id, eos_id=eos[0], stop_ids=frozenset(device_stops or eos)
     )
     return completed, notices

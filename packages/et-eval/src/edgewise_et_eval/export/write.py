@@ -13,7 +13,6 @@ from edgewise_core.system.hub import model_folder, source_name
 from edgewise_core.tokenizer import check_size
 from edgewise_core.tokenizer_files import VOCABULARY_FILES, load_tokenizer, tokenizer_files
 from edgewise_core.tokenizer_files.config import CONFIG_FILES
-from edgewise_et_eval.engine.callee import CalleeEngine
 from edgewise_et_eval.engine.embedder import Sight
 from edgewise_et_eval.engine.preprocessing import read_preprocessor
 from edgewise_et_eval.engine.probes import prove
@@ -21,7 +20,7 @@ from edgewise_et_eval.engine.vocabulary import own_tokenizer_folder
 from edgewise_et_eval.export.lower import Recipe, lower, step_count
 from edgewise_et_eval.export.record import write_record
 from edgewise_et_eval.pre_export.huggingface import Converted, convert
-from edgewise_et_eval.pte.methods import callee_of
+from edgewise_et_eval.pte.methods import engine_of
 from edgewise_et_eval.pte.runtime import PLAIN_CACHE, PteFile
 
 
@@ -78,7 +77,7 @@ def export(
 
         with path.open("wb") as file:
             lower(source, recipe, step).write_to_file(file)
-        prove(CalleeEngine(callee_of(PteFile(path), None, Sight(folder=folder))))
+        prove(engine_of(PteFile(path), None, Sight(folder=folder)))
     beside = _copy_tokenizer(tokenizer_files(folder), output)
     settings = {"group_size": group_size, "quantize_embedding": quantize_embedding}
     write_record(output, source=source_name(model), quantize=quantize, **settings)

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from edgewise_core.backend import Model
 from edgewise_core.errors import UsageError
-from edgewise_et_eval.engine.callee import CalleeEngine
 from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
 from edgewise_et_eval.engine.embedder import Sight
 from edgewise_et_eval.engine.probes import prove, prove_restart
 from edgewise_et_eval.engine.vocabulary import fit
-from edgewise_et_eval.pte.methods import callee_of
+from edgewise_et_eval.pte.methods import engine_of, language_models
 from edgewise_et_eval.pte.runtime import PteFile
 
 # Longer calls fall out of the processor's cache and work through more of attention's masked
@@ -28,12 +27,13 @@ def load(
     share: bool,
     scoring: bool,
     image_splitting: bool,
+    method: str | None,
     threads: int,
 ) -> Model:
     # Proving that the model can go back takes a single thread, and more mean loading it again.
     file = PteFile(path, ptd, 1 if scoring else threads)
     sight = Sight(folder=tokenizer.parent, split=image_splitting)
-    engine = CalleeEngine(callee_of(file, max_length, sight))
+    engine = engine_of(file, max_length, sight, method)
     fitted, notices = fit(
         read_tokenizer(tokenizer, device_tokenizer), engine.facts.vocab_size, file.metadata
     )
@@ -53,7 +53,17 @@ def load(
             "The file gives logits for a call's last token only, so each scored token takes a "
             "call. An export with full logits scores faster, perplexity most of all."
         )
-    if facts.cached and file.context_length is None:
+    if not method and (ran := engine.callee.method):
+        notices.append(
+            f"The file has the methods {', '.join(language_models(file))}. Every token runs "
+            f"through {ran}; --set method=NAME takes another."
+        )
+    if facts.cached and facts.context_length != (stated := engine.callee.context_length):
+        notices.append(
+            f"The file's cache holds {facts.context_length} tokens, not {stated}, so that is the "
+            "context. An app that goes past it will fail."
+        )
+    elif facts.cached and file.context_length is None:
         notices.append(
             f"The file does not record the length of its cache, so {facts.context_length} is "
             "taken. --max-length sets it."
@@ -64,6 +74,8 @@ def load(
 
         if engine.callee.embedder:
             raise UsageError("--runner and --tokenizer_bin are for text-only files. Drop them.")
+        if engine.callee.method not in (None, "forward") or "forward" not in file.methods:
+            raise UsageError("ExecuTorch's runner calls the method `forward` only. Drop --runner.")
 
         # The runner cuts a prompt by get_max_seq_len, which upstream sets one too high.
         bound = engine.callee.inputs[0][0][1]
