@@ -1,0 +1,127 @@
+"""Reading the user's own conversations or text."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from edgewise_core.check.samples import Sample
+from edgewise_core.errors import UsageError
+from edgewise_core.system.text import decode, json_values
+
+MOST_BYTES = 64 * 2**20
+_STARTS_AS_JSON = re.compile(r'[\s\ufeff]*(\[\s*)*\{\s*"')
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "developer": "system",
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "function": "tool",
+    "observation": "tool",
+}
+_FORMS = 'Write {"messages": [{"role": "user", "content": "..."}]} or {"text": "..."} on each line.'
+
+
+def read_samples(path: Path) -> list[Sample]:
+    """From JSON Lines or a JSON list, in OpenAI's or ShareGPT's form; or from plain text, of which
+    each paragraph is a sample."""
+    with path.open("rb") as file:
+        data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise UsageError(f"{path} is over {MOST_BYTES // 2**20} MB. Give a part of it.")
+    text = decode(data, path)
+    samples = []
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _STARTS_AS_JSON.match(text):
+        for place, value in json_values(text, path):
+            try:
+                samples.append(_sample(place, value))
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from None
+    else:
+        line = 1
+        for part in re.split(r"(\n\s*\n)", text):
+            if words := part.replace("\ufeff", "").strip("\n").rstrip():
+                samples.append(Sample(place=f"{path}, line {line}", kind="text", text=words))
+            line += part.count("\n")
+    if not samples:
+        raise UsageError(f"{path} is empty. Give text, or conversations as JSON Lines.")
+    return samples
+
+
+def _sample(place: str, value: Any) -> Sample:
+    fields = _lower(value) if isinstance(value, dict) else {"text": value}
+    turns = fields.get("messages") or fields.get("conversations")
+    if not turns and isinstance(text := fields.get("text"), str) and text.strip():
+        return Sample(place=place, kind="text", text=text)
+    if not turns or not isinstance(turns, list):
+        raise UsageError(f"This is neither a conversation nor a text. {_FORMS}")
+    messages = [_message(turn) for turn in turns]
+    if fields.get("system") and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": _content(fields["system"])})
+    if not any(message["role"] == "user" for message in messages):
+        raise UsageError("This conversation has no turn of the user's. Add one.")
+    tools = _objects(fields.get("tools") or [], "tools")
+    # ShareGPT lists bare functions, and templates expect OpenAI's wrapping.
+    tools = [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+    ]
+    return Sample(place=place, kind="chat", messages=messages, tools=tools or None)
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    if not isinstance(turn, dict):
+        raise UsageError(f"A message must be an object in braces. {_FORMS}")
+    fields = _lower(turn)
+    speaker = str(fields.pop("role", fields.pop("from", None))).lower()
+    if speaker not in _ROLES:
+        raise UsageError(f"A message has the role {speaker!r}. Use one of {', '.join(_ROLES)}.")
+    content = fields.pop("content", fields.pop("value", None))
+    calls = fields.pop("tool_calls", None)
+    if speaker == "function_call":
+        calls, content = content, None
+    if calls:
+        fields["tool_calls"] = [_call(call) for call in _objects(calls, "tool calls")]
+        content = content or ""
+    return {"role": _ROLES[speaker], "content": _content(content), **fields}
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", call)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UsageError('A tool call has no name. Write {"name": "...", "arguments": {...}}.')
+    # OpenAI keeps the arguments as JSON text, which a template would quote a second time.
+    arguments, *_ = _objects(function.get("arguments") or {}, "arguments of a tool call") or [{}]
+    function = {"name": function["name"], "arguments": arguments}
+    return {
+        **({"id": call["id"]} if "id" in call else {}),
+        "type": "function",
+        "function": function,
+    }
+
+
+def _content(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise UsageError(f"A message has no text as its content. {_FORMS}")
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError("A message has a part that is not text, such as a picture. Remove it.")
+    return "".join(map(str, texts))
+
+
+def _objects(value: Any, what: str) -> list[dict[str, Any]]:
+    """One object or a list of them, which may be written as JSON text."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise UsageError(f"The {what} are not valid JSON. Mend them.") from None
+    items = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in items):
+        raise UsageError(f"The {what} must be objects in braces.")
+    return items
+
+
+def _lower(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in fields.items()}

@@ -1,0 +1,152 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from edgewise_core.chat import ChatTemplate
+from edgewise_core.check.builtin import builtin_samples
+from edgewise_core.check.measure import Yardstick
+from edgewise_core.check.samples import Sample, encode
+from edgewise_core.check.user_file import read_samples
+from edgewise_core.errors import UsageError
+from edgewise_core.logits import kl_divergence
+from edgewise_core.testing import all_logits
+from fake_backend import ByteTokenizer
+from noisy_backend import NoisyBackend
+
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Bye"},
+    {"role": "assistant", "content": "So long"},
+]
+
+
+def test_mean_kl_is_that_of_whole_rows_of_logits():
+    source, model = NoisyBackend(), NoisyBackend(noise=0.5)
+    samples = builtin_samples()[-6:]
+    measured = Yardstick(source, samples, threads=1).measure(model)
+    exact = []
+    for sample in samples:
+        ids, scored = encode(sample, ByteTokenizer())
+        rows = [all_logits(backend.load(1).engine, ids) for backend in (source, model)]
+        exact += list(kl_divergence(*rows)[np.array(scored) - 1])
+    assert measured.tokens == len(exact)
+    assert measured.kl == pytest.approx(np.mean(exact), rel=0.03)
+    assert not measured.broken
+
+
+def test_one_collapsed_text_is_broken_though_the_mean_is_low():
+    stick = Yardstick(NoisyBackend(), threads=1)
+    measured = stick.measure(NoisyBackend(noise=5, after="48"))
+    assert [sample.kind for sample in measured.collapsed] == ["arithmetic"]
+    assert measured.kl < 1
+    assert measured.broken
+    short = stick.measure(NoisyBackend(context=16))
+    assert short.kl < 1e-6
+    assert {len(kl) for _, kl in short.samples} == {15}
+
+
+def test_built_in_texts_start_differently():
+    starts = [sample.text[:2] for sample in builtin_samples(chats=False)]
+    assert len(set(starts)) == len(starts) > 10
+
+
+def scored_text(sample, tokenizer):
+    ids, scored = encode(sample, tokenizer)
+    return tokenizer.decode([ids[place] for place in scored], special=True)
+
+
+def test_only_the_assistants_turns_are_scored():
+    sample = Sample(place="here", kind="chat", messages=CHAT)
+    assert scored_text(sample, ByteTokenizer()) == "Hello<|im_end|>\nSo long<|im_end|>\n"
+    waiting = dataclasses.replace(sample, messages=CHAT[:2])
+    ids, scored = encode(waiting, ByteTokenizer())
+    assert ByteTokenizer().decode(ids).endswith("assistant\n")
+    assert not scored
+
+
+def test_a_turn_that_is_written_differently_when_it_is_last():
+    class Thinker(ByteTokenizer):
+        stop_ids = frozenset([ord("$") + 3])
+        chat = ChatTemplate(
+            "{% for m in messages %}{{ m.role }}:"
+            "{{ '<think>' if loop.last and m.role == 'assistant' }}{{ m.content }}${% endfor %}"
+            "{{ 'assistant:' if add_generation_prompt }}"
+        )
+
+    sample = Sample(place="here", kind="chat", messages=CHAT)
+    assert scored_text(sample, Thinker()) == "Hello$<think>So long$"
+
+
+def read(tmp_path, text, name="chats.jsonl"):
+    (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+    return read_samples(tmp_path / name)
+
+
+def test_openais_and_sharegpts_forms_give_one_conversation(tmp_path):
+    tool = {"name": "weather", "parameters": {}}
+    call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    openai = {
+        "tools": [{"type": "function", "function": tool}],
+        "messages": [
+            {"role": "developer", "content": "Be brief."},
+            {"role": "user", "content": [{"type": "text", "text": "Cold?"}]},
+            {"role": "assistant", "content": None, "tool_calls": [{"function": call}]},
+            {"role": "tool", "content": "-3"},
+        ],
+    }
+    sharegpt = {
+        "system": "Be brief.",
+        "tools": json.dumps([tool]),
+        "Conversations": [
+            {"from": "Human", "value": "Cold?"},
+            {"from": "function_call", "value": json.dumps(call)},
+            {"from": "observation", "value": "-3"},
+        ],
+    }
+    text = f"\ufeff{json.dumps(openai)}\r\n\r\n{json.dumps(sharegpt)}\r\n"
+    first, second = read(tmp_path, text, "chats.txt")
+    assert (first.messages, first.tools) == (second.messages, second.tools)
+    assert [message["role"] for message in first.messages] == [
+        "system",
+        "user",
+        "assistant",
+        "tool",
+    ]
+    assert first.messages[2]["tool_calls"][0]["function"]["arguments"] == {"city": "Oslo"}
+    assert second.place.endswith("line 3")
+
+
+def test_plain_text_is_read_by_paragraph(tmp_path):
+    samples = read(tmp_path, "\ufeff\r\nOne\r\n  two\r\n \r\n\r\n{three}\r\n", "notes.txt")
+    assert [sample.text for sample in samples] == ["One\n  two", "{three}"]
+    assert samples[1].place.endswith("line 6")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "Hi"}', "neither a conversation nor a text"),
+        ('{"messages": "Hi"}', "neither a conversation nor a text"),
+        ('{"messages": ["Hi"]}', "must be an object"),
+        ('{"messages": [{"role": "robot", "content": "Hi"}]}', "role 'robot'"),
+        ('{"messages": [{"role": "user"}]}', "no text"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
+        ('{"messages": [{"role": "system", "content": "Hi"}]}', "no turn of the user's"),
+        ('{"messages": [{"role": "user", "content": "Hi"}], "tools": "{"}', "not valid JSON"),
+        ('{"messages": [{"role": "assistant", "tool_calls": [{}]}]}', "has no name"),
+        ('{"messages": [', "not valid JSON"),
+    ],
+)
+def test_errors_name_the_line(tmp_path, line, message):
+    with pytest.raises(UsageError, match=f"line 2: .*{message}"):
+        read(tmp_path, f'{{"text": "Fine"}}\n{line}\n')
+
+
+@pytest.mark.parametrize(("data", "message"), [(" \n", "empty"), ("é".encode("utf-16"), "UTF-8")])
+def test_files_with_no_text(tmp_path, data, message):
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path, data, "notes.txt")
