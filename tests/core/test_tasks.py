@@ -98,3 +98,9 @@ def test_an_unknown_task_suggests_the_nearest():
 def test_missing_data_names_its_place(tmp_path):
     with pytest.raises(EdgewiseError, match="allenai/ai2_arc is missing"):
         arguments("arc_easy", data_dir=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["humaneval", "mbpp"])
+def test_a_task_that_runs_code_is_refused_before_it_fetches_anything(name, tmp_path):
+    with pytest.raises(UsageError, match="executes code"):
+        arguments(name, data_dir=tmp_path)

@@ -4,7 +4,7 @@ are asked for."""
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import yaml
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from edgewise_core.errors import UsageError
+from edgewise_core.errors import Notify, UsageError, reason
 from edgewise_core.system.text import decode
 
 _STOCK = Path(lm_eval.tasks.__file__).parent
@@ -25,7 +25,7 @@ _FUNCTION = re.compile(r"""!function\s+["']?([^\s"',\]}]+)""")
 class Catalogue(dict[str, Any]):
     """The index that lm-eval's task factory reads, filled as names are looked up."""
 
-    def __init__(self, include_paths: Sequence[Path], notify: Callable[[str], None]) -> None:
+    def __init__(self, include_paths: Sequence[Path], notify: Notify) -> None:
         super().__init__(TaskIndex.build([_OURS, *include_paths]))
         for folder in include_paths:
             for path in sorted(folder.rglob("*.yaml")):
@@ -135,6 +135,5 @@ def _read(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         if isinstance(error, yaml.reader.ReaderError):
             decode(path.read_bytes(), path)  # which names the line
-        reason = " ".join(str(error).split())
-        raise UsageError(f"{path} is not a valid task file: {reason}") from None
+        raise UsageError(f"{path} is not a valid task file: {reason(error)}.") from None
     return config

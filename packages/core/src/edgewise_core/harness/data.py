@@ -13,13 +13,17 @@ import datasets
 import lm_eval.tasks._factory as factory
 import pyarrow
 
-from edgewise_core.errors import EdgewiseError, Notify, UsageError
+from edgewise_core.errors import EdgewiseError, Notify, UsageError, reason
+from edgewise_core.harness import task_file
 from edgewise_core.harness.catalogue import files_of, is_users
+from edgewise_core.harness.confinement import patched
+from edgewise_core.harness.needs import refuse_code
 from edgewise_core.harness.user_task import Origin, UserTask
+from edgewise_core.system.hub import refusal
 from edgewise_core.system.rows import read_rows, typed
 
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
-_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4", ".tar")
+_PACKED = (".zst", ".zip", ".lz4", ".tar")
 
 
 @contextlib.contextmanager
@@ -34,6 +38,8 @@ def data_from(data_dir: Path | None, notify: Notify, read: list[Path]) -> Iterat
         loader.task_files = [*filter(None, [entry.yaml_path]), *outer]
         if entry.yaml_path and is_users(entry.yaml_path):
             read.extend(files_of(entry.yaml_path))
+        if (entry.cfg or {}).get("unsafe_code"):  # before its module fetches a metric to run it
+            raise refuse_code(entry.name)
         try:
             return build(self, entry, **options)
         finally:
@@ -42,18 +48,16 @@ def data_from(data_dir: Path | None, notify: Notify, read: list[Path]) -> Iterat
     def make_task(config: dict[str, Any]) -> Any:
         loader.origin = Origin()
         if loader.task_files and is_users(loader.task_files[0]):
+            loader.origin.columns = task_file.columns(config)
             return UserTask(config, loader.task_files[0], loader.origin)
         return stock_task(config=config)
 
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    datasets.load_dataset = loader.load
-    factory.TaskFactory.build, factory.ConfigurableTask = build_from_file, make_task
-    try:
+    with (
+        patched(datasets, load_dataset=loader.load),
+        patched(factory, ConfigurableTask=make_task),
+        patched(factory.TaskFactory, build=build_from_file),
+    ):
         yield
-    finally:
-        datasets.load_dataset = loader.load_dataset
-        factory.TaskFactory.build, factory.ConfigurableTask = build, stock_task
 
 
 class _Loader:
@@ -147,14 +151,16 @@ class _Loader:
         separator = options.get("delimiter") or options.get("sep")
         if (
             kind not in ("json", "csv")
-            or options.keys() - {"data_files", "delimiter", "sep"}
+            or options.keys() - {"data_files", "delimiter", "sep", "field"}
             or len(separator or ",") > 1
             or any(file.suffix.lower() in _PACKED for some in files.values() for file in some)
         ):
             return None
         tables = {}
         for split, some in files.items():
-            tables[split], self.origin.places[split] = read_rows(kind, some, separator)
+            tables[split], self.origin.places[split] = read_rows(
+                kind, some, separator, self.origin.columns, options.get("field")
+            )
         # A column that is empty throughout one split may be absent from its JSON.
         names = dict.fromkeys(name for columns in tables.values() for name in columns)
         loaded = datasets.DatasetDict()
@@ -192,5 +198,5 @@ def _explained(what: str, cure: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each file format and each Hub client has its own errors
-        reason = " ".join(str(error.__cause__ or error).split())[:400] or "it is empty"
-        raise EdgewiseError(f"Cannot read {what}: {reason.rstrip('.')}. {cure}") from error
+        cause = reason(error.__cause__ or error) if str(error.__cause__ or error) else "it is empty"
+        raise EdgewiseError(f"Cannot read {what}: {cause}. {refusal(error) or cure}") from error
