@@ -33,13 +33,19 @@ def install(session, *requirements, pinned=True):
     session.install("--quiet", *options, *requirements)
 
 
-def with_extras(package):
-    extras = ",".join(PROJECTS[package]["project"].get("optional-dependencies", {}))
+def with_extras(package, but=()):
+    names = PROJECTS[package]["project"].get("optional-dependencies", {})
+    extras = ",".join(name for name in names if name not in but)
     return f"./packages/{package}[{extras}]" if extras else f"./packages/{package}"
 
 
 def group(package, name):
     return PROJECTS[package].get("dependency-groups", {}).get(name, [])
+
+
+def everything():
+    """The maths tasks and ExecuTorch need different versions of antlr4."""
+    return [with_extras(package, but=["math"]) for package in PROJECTS]
 
 
 @nox.session(allow_parallel=True)
@@ -99,7 +105,7 @@ def lint(session):
 
 @nox.session(allow_parallel=True)
 def types(session):
-    install(session, "mypy", *map(with_extras, PROJECTS))
+    install(session, "mypy", *everything())
     session.run("mypy", *(f"packages/{package}/src" for package in PROJECTS))
 
 
@@ -127,7 +133,7 @@ def bench(session, package):
 @nox.session
 def timings(session):
     """Time every feature through every interface. Nothing else should be running."""
-    run_benchmark(session, "features", *map(with_extras, PROJECTS))
+    run_benchmark(session, "features", *everything())
 
 
 def run_benchmark(session, name, *requirements):
