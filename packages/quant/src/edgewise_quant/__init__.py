@@ -30,11 +30,11 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
-        "ending": ["Outcome", "publish"],
-        "grid": ["Grid", "Rounded", "stack"],
-        "options": ["Effort"],
-        "search": ["round_matrix"],
-        "stored": ["Quantised"],
-        "target": ["BRIDGE", "HEAD", "TABLE", "Matrix", "Target"],
+        ".ending": ["Outcome", "publish"],
+        ".grid": ["Grid", "Rounded", "stack"],
+        ".options": ["Effort"],
+        ".search": ["round_matrix"],
+        ".stored": ["Quantised"],
+        ".target": ["BRIDGE", "HEAD", "TABLE", "Matrix", "Target"],
     },
 )
