@@ -50,6 +50,7 @@ def simulated(result, activations=None, rounded=True):
     return model
 
 
+@torch.no_grad()
 def kl(source, model, ids):
     p, q = (m(ids).logits.log_softmax(-1) for m in (source, model))
     return float((p.exp() * (p - q)).sum(-1).mean())

@@ -81,11 +81,11 @@ def in_threads(work: Callable[[Floats], T], values: Floats) -> list[T]:
         return list(pool.map(work, parts))
 
 
-def round_inputs(x: Tensor, group: int | None) -> Tensor:
+def round_inputs(x: Tensor, group: int | None, symmetric: bool = False) -> Tensor:
     """As a runtime rounds activations: to 8 bits, from each group's least value to its greatest."""
     if group is None:
         return x
     groups = x.unflatten(-1, (-1, group if group and not x.shape[-1] % group else x.shape[-1]))
     low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
-    step = ((high - low) / 255).clamp(min=1e-30)
+    step = (torch.maximum(high, -low) / 127 if symmetric else (high - low) / 255).clamp(min=1e-30)
     return (groups / step).round_().mul_(step).flatten(-2)

@@ -10,6 +10,7 @@ from typing import Any
 
 import safetensors
 import torch
+import transformers
 from torch import Tensor, nn
 
 from edgewise_core.errors import ModelError
@@ -174,3 +175,20 @@ def watching(modules: Mapping[str, Any], see: Callable[[str, Tensor], Any]) -> I
             hook = functools.partial(lambda name, _, args: see(name, args[0]), name)
             hooks.enter_context(module.register_forward_pre_hook(hook))
         yield
+
+
+@contextlib.contextmanager
+def torch_settings() -> Iterator[None]:
+    """Quiet, and without gradients. A calling program gets its own settings back."""
+    threads, bars = torch.get_num_threads(), transformers.logging.is_progress_bar_enabled()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()

@@ -25,14 +25,13 @@ from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_quant import calibration, gradients, saving
 from edgewise_quant.budget import Budget
 from edgewise_quant.grid import Grid
-from edgewise_quant.network import Network
+from edgewise_quant.network import Network, torch_settings
 from edgewise_quant.rounding import Rounder
 from edgewise_quant.stored import Quantised, store
 from edgewise_quant.survey import survey
 from edgewise_quant.target import BRIDGE, TABLE, Matrix, Target
-from edgewise_quant.transform import Transform, can_rotate
+from edgewise_quant.transform import RECORD_FORMAT, Transform, can_rotate
 
-RECORD_FORMAT = 1
 _KEPT_SECONDS = 7 * 24 * 3600
 
 
@@ -62,7 +61,7 @@ def quantising(job: Job, scratch: Path) -> Iterator[Quantised]:
     """The result's files last until the block ends. A `full` run keeps them in the cache, where
     they also outlast an interruption."""
     with contextlib.ExitStack() as stack:
-        with _torch_settings():
+        with torch_settings():
             run = _Run(job)
             if job.level == "full":
                 work = stack.enter_context(_resumable(run.key(), job.notify))
@@ -209,23 +208,6 @@ class _Run:
             rounder.round_blind(TABLE, table)
         del table
         rounder.round(layers, tail, ours, source)
-
-
-@contextlib.contextmanager
-def _torch_settings() -> Iterator[None]:
-    """Leaves a calling program's settings as they were."""
-    threads, bars = torch.get_num_threads(), transformers.logging.is_progress_bar_enabled()
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        transformers.logging.set_verbosity(verbosity)
-        if bars:
-            transformers.logging.enable_progress_bar()
 
 
 @contextlib.contextmanager

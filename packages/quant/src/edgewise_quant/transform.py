@@ -5,6 +5,7 @@ turns the residual stream, and each attention head's values.
 """
 
 import base64
+import contextlib
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,11 +16,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from edgewise_core.errors import ModelError
 from edgewise_quant.rotation import rotate
 from edgewise_quant.target import BRIDGE, HEAD
 
 Levels = NDArray[np.int8]
 """A channel is divided by 2 ** (level / 8). Whole numbers keep the record small, and exact."""
+
+RECORD_FORMAT = 1
+"""A record stands for these very transforms, so any change to them needs a new format."""
 
 _BLOCKS = {
     "attention": (
@@ -160,6 +165,20 @@ class Transform:
             for d in value["smoothing"]
         ]
         return cls(value["rotated"], value["bridged"], levels)
+
+    @classmethod
+    def of_record(cls, record: Mapping[str, Any] | None, layers: int) -> "Transform":
+        """An export with no record was not transformed."""
+        if record is None:
+            return cls(levels=[{}] * layers)
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError, zlib.error):
+            transform = cls.from_json(record["transform"])
+            if record["format"] == RECORD_FORMAT and len(transform.levels) == layers:
+                return transform
+        raise ModelError(
+            "The export's record of its transform is damaged, newer than this Edgewise, or of "
+            "another model. Upgrade Edgewise, or export the model again."
+        )
 
 
 def _smooth(site: Site, levels: Levels, seed: str) -> None:
