@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 from edgewise_core.system.hub import TEXT_FILES, model_folder
 from edgewise_xpu_gen.model.architectures import Inventory
 from edgewise_xpu_gen.model.config import parse_config
-from edgewise_xpu_gen.weights.folder import ConvertedFolder, stored_bytes
+from edgewise_xpu_gen.weights.folder import ConvertedFolder, stored_bytes, usual_bits
 from measure import run_command
 from xpu_gen_rivals import bandwidth
 
@@ -84,7 +84,7 @@ def time_it(args):
     model = ConvertedFolder(args.folder / "converted")
     share = CONFIG["num_experts_per_tok"] / CONFIG["n_routed_experts"]
     per_token = sum(
-        stored_bytes(weight, model.bits) * (share if ".experts." in name else 1)
+        stored_bytes(weight, usual_bits(weight, model.bits)) * (share if ".experts." in name else 1)
         for name, weight in model.inventory.weights.items()
         if "embed" not in name
     )
@@ -99,7 +99,7 @@ def time_it(args):
         print({key: round(value, 1) for key, value in ours.items() if type(value) in (int, float)})
         if args.ipex_python:
             rivals = Path(__file__).with_name("xpu_gen_rivals.py")
-            layers = str(model.config.layers)
+            layers = str(len(model.config.layers))
             theirs = float(
                 run_command([args.ipex_python, rivals, "linears", layers, args.threads]).stdout
             )

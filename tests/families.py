@@ -199,6 +199,9 @@ FAMILIES = {
 
 # For each column, the families that it refuses and what to use instead. All others work.
 REFUSED = {}
+REFUSED["xpu-convert, native"] = REFUSED["xpu-convert, OpenVINO"] = dict.fromkeys(
+    ["gemma2", "lfm2", "gpt2"], "optimum-intel's export runs"
+)
 
 
 def works(column):

@@ -65,16 +65,20 @@ MOONLIGHT_TOKENS = ["[BOS]", "[EOS]", "<|im_end|>", "<|im_user|>", "<|im_assista
 MOONLIGHT_TOKENS += ["<|im_system|>", "<|im_middle|>"]
 
 
-def save_variant(folder, name, **saving):
-    """Returns the transformers model."""
+def unsettle(model):
+    """Norms start as ones and biases as zeros, which would hide a missing one."""
     import torch
 
-    model = tiny_model(**VARIANTS[name])
-    # Norms start as ones and biases as zeros, which would hide a missing one.
     with torch.no_grad():
         for tensor in model.state_dict().values():
             if tensor.ndim == 1:
                 tensor += 0.2 * torch.randn_like(tensor)
+    return model
+
+
+def save_variant(folder, name, **saving):
+    """Returns the transformers model."""
+    model = unsettle(tiny_model(**VARIANTS[name]))
     model.save_pretrained(folder, **saving)
     tiny_tokenizer().save_pretrained(folder)
     return model

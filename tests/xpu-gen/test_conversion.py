@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
+from edgewise_core.source.checkpoint import Checkpoint
+from edgewise_core.source.record import Record
 from edgewise_core.system.files import cache_folder
 from edgewise_xpu_gen import convert, load, resources
 from edgewise_xpu_gen.model.config import parse_config
@@ -74,7 +76,7 @@ def change_tensors(folder, change):
 def test_the_cache_is_keyed_by_content(copy_of, tmp_path):
     def place(folder, bits=4):
         notes = []
-        return conversion.cached(folder, bits, 1, notes.append), bool(notes)
+        return conversion.cached(Checkpoint.find(folder), bits, 1, notes.append), bool(notes)
 
     folder = copy_of("qwen2")
     first, _ = place(folder)
@@ -165,7 +167,7 @@ def test_cut_and_pickled_checkpoints_are_refused(copy_of, tmp_path):
         (lambda folder: (folder / "weights.bin").unlink(), "damaged"),
         (lambda folder: edit_json(folder / "xpu-gen.json", bits=8), "damaged"),
         (lambda folder: edit_json(folder / "xpu-gen.json", weights={}), "damaged"),
-        (lambda folder: edit_json(folder / "xpu-gen.json", format=2), "Upgrade"),
+        (lambda folder: edit_json(folder / "xpu-gen.json", format=3), "Upgrade"),
     ],
 )
 def test_a_damaged_folder_is_refused(damage, message, converted, tmp_path):
@@ -184,22 +186,16 @@ def config_of(checkpoint, name):
     [
         ("llama", {"model_type": "gemma2"}, "gemma2"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ("moonlight", {"rope_parameters": {"rope_type": "yarn", "factor": 40}}, "yarn"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "mrope": [1]}}, "'mrope'"),
+        ("llama", {"attention_multiplier": 0.1}, "'attention_multiplier'"),
+        ("llama", {"rope_interleaved": True}, "'rope_interleaved'"),
+        ("llama", {"architectures": ["LlamaBidirectionalModel"]}, "Bidirectional"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
-        ("mistral", {"sliding_window": 8}, "sliding window"),
+        ("llama", {"sliding_window": 8}, "'sliding_window'"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, "sliding"),
-        (
-            "qwen3",
-            {
-                "layer_types": None,
-                "use_sliding_window": True,
-                "max_window_layers": 1,
-                "sliding_window": 8,
-            },
-            "sliding window",
-        ),
+        ("qwen3", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ("moonlight", {"scoring_func": "softmax"}, "softmax"),
         ("moonlight", {"num_experts_per_tok": 9}, "from 1 to 8"),
         ("llama", {"num_key_value_heads": 3}, "divisor"),
@@ -210,7 +206,7 @@ def config_of(checkpoint, name):
 )
 def test_features_that_are_not_implemented_are_refused(name, changes, message, checkpoint):
     with pytest.raises(ModelError, match=message):
-        parse_config(config_of(checkpoint, name) | changes)
+        parse_config(config_of(checkpoint, name) | changes, strict=True)
 
 
 def test_configs_in_the_spelling_of_transformers_4(checkpoint):
@@ -218,7 +214,35 @@ def test_configs_in_the_spelling_of_transformers_4(checkpoint):
     scaling = dict(LLAMA3_ROPE)
     old = new | {"rope_parameters": None, "rope_theta": scaling.pop("rope_theta")}
     old["rope_scaling"] = scaling
-    np.testing.assert_array_equal(parse_config(old).frequencies, parse_config(new).frequencies)
+    ropes = [parse_config(config, strict=True).layers[0].rope for config in (old, new)]
+    np.testing.assert_array_equal(ropes[0].frequencies, ropes[1].frequencies)
     # Qwen2's files name a window that they do not use.
     unused = {"layer_types": None, "use_sliding_window": False, "sliding_window": 8}
-    assert parse_config(config_of(checkpoint, "qwen2") | unused).context_length == 512
+    layers = parse_config(config_of(checkpoint, "qwen2") | unused, strict=True).layers
+    assert [layer.window for layer in layers] == [None, None]
+
+
+def test_only_the_models_own_files_are_copied_and_its_source_is_recorded(copy_of, tmp_path):
+    folder = copy_of("llama")
+    own = {path.name for path in folder.iterdir()} - {"model.safetensors"}
+    for name in "credentials.json", "results.json", "optimizer.model":
+        (folder / name).write_text("{}")
+    out = convert(folder, tmp_path / "out")
+    ours = {"weights.bin", "xpu-gen.json", "edgewise.json"}
+    assert {path.name for path in out.iterdir()} == own | ours
+    source = Record.read(out).source
+    assert (source, source.hash) == (str(folder), Checkpoint.find(folder).content_hash)
+
+
+def test_an_adapter_is_refused(copy_of, converted, tmp_path):
+    for folder in copy_of("llama"), shutil.copytree(converted("llama", 4), tmp_path / "copy"):
+        (folder / "adapter_config.json").write_text("{}")
+        with pytest.raises(ModelError, match="merge_and_unload"):
+            load(folder, device="cpu")
+
+
+def test_a_cache_that_cannot_be_written_names_the_cure(checkpoint, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.raises(EdgewiseError, match="XDG_CACHE_HOME"):
+        load(checkpoint("llama")[0], device="cpu")

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_xpu_gen import load
 from edgewise_xpu_gen.model.config import parse_config
-from edgewise_xpu_gen.weights.checkpoint import Checkpoint
-from edgewise_xpu_gen.weights.kinds import NamedModel
+from edgewise_xpu_gen.weights.kinds import converted_size, find_model
+from edgewise_xpu_gen.weights.tensors import Tensors
 from fuzzing import capped, damaged_bytes, damaged_json
 
 
@@ -52,8 +52,9 @@ def test_checkpoints(name, checkpoint, copy, data, part):
     else:
         file.write_bytes(damaged_bytes(data.draw, content, end))
     with capped(), contextlib.suppress(EdgewiseError):
-        assert NamedModel.find(folder).converted_size(4) > 0
-        opened = Checkpoint(folder)
+        model, _ = find_model(folder)
+        assert converted_size(model, 4) > 0
+        opened = Tensors(model)
         for weight in opened.inventory.weights.values():
             assert opened.rows(weight, 0, weight.rows).size == weight.rows * (weight.columns or 1)
 

@@ -14,6 +14,7 @@ from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import all_logits, check_engine
 from edgewise_xpu_gen import Options, Prompt, Sampling, load
+from edgewise_xpu_gen.backend import open_model
 from edgewise_xpu_gen.weights import layout
 from edgewise_xpu_gen.weights.folder import ConvertedFolder, place
 from edgewise_xpu_gen.weights.quantise import quantise
@@ -66,8 +67,18 @@ def expand(folder, target):
     return target
 
 
-def test_quantised_meets_the_contract(loaded, engine_name):
-    check_engine(loaded("llama", 4).engine, atol=0.3)
+@pytest.mark.parametrize("name", ["llama", "moonlight"])
+def test_quantised_native_rows_are_the_same_in_any_call(name, converted):
+    check_engine(load(converted(name, 4), engine="native").engine, atol=0)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_openvino_meets_the_contract_of_its_weights(bits, converted, tmp_path):
+    """With activations and cache left as floats, only the order of sums differs."""
+    exact = load(expand(converted("llama", bits), tmp_path / "wide"), engine="native").engine
+    floats = {"cache_precision": "f32", "activation_group": 0}
+    backend = open_model(converted("llama", bits), engine="openvino", device="cpu", **floats)
+    check_engine(backend.load(1).engine, lambda tokens: all_logits(exact, tokens), atol=1e-4)
 
 
 @pytest.mark.parametrize("bits", [4, 8, 32])

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from edgewise_core.engine import Segment
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_xpu_gen import Options, backend, load
+from edgewise_xpu_gen import Options, backend, jit, load
 from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
+from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.native.runner import NativeRunner
 from edgewise_xpu_gen.weights import layout
 from edgewise_xpu_gen.weights.quantise import quantise
@@ -151,11 +152,14 @@ def test_swiglu_and_add(rows, width, size):
     plain=st.sampled_from([0, 3, 40]),
     value_dim=st.sampled_from([1, 32, 50]),
     piece=st.sampled_from([7, 256]),
+    window=st.sampled_from([None, 1, 20, 256, 300]),
     size=st.sampled_from([1, 30]),
     bits=st.sampled_from([4, 32]),
     threads=THREADS,
 )
-def test_attention(length, kv_heads, group, pairs, plain, value_dim, piece, size, bits, threads):
+def test_attention(
+    length, kv_heads, group, pairs, plain, value_dim, piece, window, size, bits, threads
+):
     bench, heads, dim = Bench(bits), kv_heads * group, plain + 2 * pairs
     shared = 2 * pairs if plain else 0
     widths = [heads * dim, kv_heads * (dim - shared), kv_heads * value_dim, shared or 1]
@@ -163,7 +167,13 @@ def test_attention(length, kv_heads, group, pairs, plain, value_dim, piece, size
     x[:, : widths[0]] *= size
     frequencies = bench.random.random(pairs, np.float32)
     shape = Attention(
-        heads=heads, kv_heads=kv_heads, key_dim=dim, value_dim=value_dim, frequencies=frequencies
+        heads=heads,
+        kv_heads=kv_heads,
+        key_dim=dim,
+        value_dim=value_dim,
+        scale=dim**-0.5,
+        rope=Rope(frequencies),
+        window=window,
     )
 
     def network(ops, x):
@@ -185,7 +195,8 @@ def test_attention(length, kv_heads, group, pairs, plain, value_dim, piece, size
     k = np.concatenate([k, np.repeat(end[:, None, :shared], kv_heads, 1)], 2)
     q, k = rotate(q.reshape(length, heads, dim)).transpose(1, 0, 2), rotate(k)
     k, v = (np.repeat(part, group, 1).transpose(1, 0, 2) for part in (k, v))
-    scores = np.where(np.tri(length, dtype=bool), q @ k.transpose(0, 2, 1) / dim**0.5, -np.inf)
+    seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(window or length), dtype=bool)
+    scores = np.where(seen, q @ k.transpose(0, 2, 1) / dim**0.5, -np.inf)
     shares = np.exp(scores - scores.max(2, keepdims=True))
     expected = (shares / shares.sum(2, keepdims=True) @ v).transpose(1, 0, 2).reshape(length, -1)
     # A quantised model's cache is float16.
@@ -203,7 +214,7 @@ def test_experts(rows, width, inner, groups, per_group, threads, data):
     sizes = {"groups": groups, "kept_groups": kept, "experts": count, "per_token": picks}
     experts = Experts(
         mixture=Mixture(
-            first_layer=0, shared=0, width=inner, normalise=normalise, factor=2, **sizes
+            layers={0}, softmax=False, shared=0, width=inner, normalise=normalise, factor=2, **sizes
         ),
         router=bench.weight(bench.normal(count, width) / width**0.5),
         choice_bias=bench.weight(bias),
@@ -231,7 +242,9 @@ def test_shapes_are_checked_before_they_become_addresses():
     bench = Bench()
     x, cut = bench.normal(4, 64), bench.weight(bench.normal(64, 64), 4)
     bench.arrays[cut.name] = bench.blocks(cut)[0][:1], 4
-    shape = Attention(heads=2, kv_heads=1, key_dim=32, value_dim=32, frequencies=np.ones(16))
+    shape = Attention(
+        heads=2, kv_heads=1, key_dim=32, value_dim=32, scale=1, rope=Rope(np.ones(16))
+    )
     for network in (
         lambda ops, x: ops.linear(x, bench.weight(bench.normal(8, 65))),
         lambda ops, x: ops.linear(x, cut),
@@ -269,6 +282,28 @@ def test_auto_follows_the_processor(converted, monkeypatch):
     assert load(converted("llama", 4), device="cpu").engine_name == "openvino"
     with pytest.raises(EdgewiseError, match="AVX2"):
         load(converted("llama", 4), engine="native")
+
+
+def test_the_kernel_cache_survives_damage_and_a_place_that_cannot_be_written(tmp_path, monkeypatch):
+    def compile_once():
+        def double(x):
+            return 2 * x
+
+        compiled = jit.entry(double)
+        cached = jit.is_cached(compiled)
+        assert compiled(21) == 42
+        assert bool(compiled.stats.cache_hits) == cached
+        return cached
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [compile_once(), compile_once()] == [False, True]
+    (file,) = (tmp_path / "edgewise/kernels").iterdir()
+    whole = file.read_bytes()
+    for damaged in b"", whole[:100], whole[:900] + bytes([whole[900] ^ 1]) + whole[901:]:
+        file.write_bytes(damaged)
+        assert [compile_once(), compile_once()] == [False, True]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))
+    assert [compile_once(), compile_once()] == [False, False]
 
 
 def test_the_avx2_path():

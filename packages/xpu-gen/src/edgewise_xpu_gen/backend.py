@@ -5,12 +5,14 @@ import os
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from edgewise_core.backend import Model, Opening
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.engine import Engine
-from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError
-from edgewise_core.system.hub import source_name
+from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError, silent
+from edgewise_core.source.checkpoint import Checkpoint
+from edgewise_core.source.record import Record, SourceName
 from edgewise_core.system.machine import cores
 from edgewise_core.tokenizer import check_size
 from edgewise_core.tokenizer_files import (
@@ -21,11 +23,20 @@ from edgewise_core.tokenizer_files import (
 )
 from edgewise_xpu_gen import DEVICES, ENGINES, ipex, resources
 from edgewise_xpu_gen.native.processor import vector_path
-from edgewise_xpu_gen.weights.conversion import cached, check_settings, silent
+from edgewise_xpu_gen.slots import SlotEngine
+from edgewise_xpu_gen.weights.conversion import cached, check_settings
 from edgewise_xpu_gen.weights.folder import ConvertedFolder
-from edgewise_xpu_gen.weights.kinds import LOW_BIT_KEY, NamedModel, kind_of
+from edgewise_xpu_gen.weights.kinds import (
+    LOW_BIT_KEY,
+    Kind,
+    converted_size,
+    engine_files,
+    find_model,
+    kind_of,
+)
 
 CACHE_PRECISIONS = ("f32", "f16", "u8")
+ACTIVATION_GROUPS = (0, 32, 64, 128)
 MOONLIGHT_SYSTEM = "You are a helpful assistant provided by Moonshot-AI."
 _MOONLIGHT_CHAT = ChatTemplate(
     "{% for m in messages %}<|im_{{ m.role }}|>{{ m.role }}<|im_middle|>{{ m.content }}<|im_end|>"
@@ -37,7 +48,15 @@ _RUNS_ON = {
     "optimum-intel": ("openvino",),
     "save_low_bit": ("ipex-llm",),
 }
-_SET_KEYS = ("engine", "device", "bits", "cache_precision", "tokenizer", "trust_remote_code")
+_SET_KEYS = (
+    "engine",
+    "device",
+    "bits",
+    "cache_precision",
+    "activation_group",
+    "tokenizer",
+    "trust_remote_code",
+)
 _PROCESS_BYTES = 400 * 2**20
 
 
@@ -47,13 +66,15 @@ class XpuBackend:
 
     path: Path
     source: str | None
-    model: NamedModel
+    model: Checkpoint
     """What runs: for a checkpoint on our own graphs, its conversion in the cache."""
+    kind: Kind
     vocabulary: Path
     engine: str
     device: str
     bits: int | None
     cache_precision: str | None
+    activation_group: int | None
     trust_remote_code: bool
     scoring: bool
 
@@ -62,17 +83,17 @@ class XpuBackend:
         return 1 if self.device == "xpu" else None
 
     def files(self) -> list[Path]:
-        own = self.model.files(code=self.trust_remote_code)
+        own = engine_files(self.model, self.kind, code=self.trust_remote_code)
         return list(dict.fromkeys([*own, *tokenizer_files(self.vocabulary)]))
 
     def memory(self) -> int:
-        size = sum(file.stat().st_size for file in self.model.files())
+        size = sum(file.stat().st_size for file in engine_files(self.model, self.kind))
         return _copies(self.engine, self.device) * size + _PROCESS_BYTES
 
     def load(self, threads: int) -> Model:
         check_settings(None, threads)
         tokenizer = self._tokenizer()
-        engine, cache_precision = self._engine(threads)
+        engine, rounding = self._engine(threads)
         library = {"native": "numba"}.get(self.engine, self.engine)
         return Model(
             engine=engine,
@@ -82,49 +103,55 @@ class XpuBackend:
             f"({library} {metadata.version(library)})",
             device=self.device,
             repetition_penalty=tokenizer.repetition_penalty,
-            settings={"engine": self.engine, "bits": self.bits, "cache_precision": cache_precision},
+            settings={"engine": self.engine, "bits": self.bits, **rounding},
         )
 
     def _tokenizer(self) -> FileTokenizer:
         words = load_tokenizer(self.vocabulary)
-        family = self.model.config.get("model_type")
+        family = self.model.model_type
         if family == "deepseek_v3" and len(words.encode("<|im_middle|>", special=False)) == 1:
             chat = dataclasses.replace(words.chat or _MOONLIGHT_CHAT, system=MOONLIGHT_SYSTEM)
             return dataclasses.replace(words, chat=chat)
         return words
 
-    def _engine(self, threads: int) -> tuple[Engine, str]:
-        """The engine, and the precision of the cache that it really has."""
+    def _engine(self, threads: int) -> tuple[Engine, dict[str, Any]]:
+        """The engine, and how it really rounds its cache and its activations."""
         if self.engine == "ipex-llm":
             patched = ipex.IpexEngine(
                 self.model,
+                saved=self.kind == "save_low_bit",
                 bits=self.bits or 4,
                 device=self.device,
                 threads=threads,
                 trust_remote_code=self.trust_remote_code,
             )
-            return patched, patched.cache_precision
-        if self.model.kind == "optimum-intel":
-            from edgewise_xpu_gen.ov.exported import ExportedEngine
-
-            device = _openvino_device(self.device)
-            exported = ExportedEngine(self.model, device, threads, self.cache_precision or "f16")
-            return exported, exported.cache_precision
-        from edgewise_xpu_gen.slots import SlotEngine
-
-        folder = ConvertedFolder(self.model.folder)
+            return patched, {"cache_precision": patched.cache_precision}
         if self.engine == "native":
             from edgewise_xpu_gen.model.architectures import decoder
             from edgewise_xpu_gen.native.runner import NativeRunner
 
+            folder = ConvertedFolder(self.model.folder)
             folder.read_ahead()
             native = NativeRunner(folder, lambda ops: decoder(ops, folder.config), threads)
-            return SlotEngine(native, folder.config), "f32" if folder.bits == 32 else "f16"
+            rounding = {"cache_precision": "f32" if folder.bits == 32 else "f16"}
+            return SlotEngine(native, folder.config), rounding
+        from edgewise_xpu_gen.ov import runtime
+        from edgewise_xpu_gen.ov.exported import ExportedEngine
         from edgewise_xpu_gen.ov.paged import PagedRunner
 
-        precision = self.cache_precision or ("f32" if folder.bits == 32 else "f16")
-        paged = PagedRunner(folder, _openvino_device(self.device), threads, precision)
-        return SlotEngine(paged, folder.config), paged.cache_precision
+        setup = runtime.Setup(
+            _openvino_device(self.device),
+            threads,
+            # OpenVINO's own default of 8 bits changes which tokens come out.
+            self.cache_precision or ("f32" if self.bits == 32 else "f16"),
+            32 if self.activation_group is None else self.activation_group,
+        )
+        if self.kind == "optimum-intel":
+            exported = ExportedEngine(self.model, setup, scoring=self.scoring)
+            return exported, runtime.arithmetic(exported.compiled)
+        folder = ConvertedFolder(self.model.folder)
+        paged = PagedRunner(folder, setup)
+        return SlotEngine(paged, folder.config), runtime.arithmetic(paged.compiled)
 
 
 def opener(name: str, opening: Opening) -> XpuBackend | None:
@@ -137,7 +164,7 @@ def opener(name: str, opening: Opening) -> XpuBackend | None:
         return None
     if unknown := [key for key in settings if key not in _SET_KEYS]:
         raise UsageError(
-            f"--set {unknown[0]} is not a setting of this model. Its are: {', '.join(_SET_KEYS)}."
+            f"--set {unknown[0]} is not a setting of this model. It has: {', '.join(_SET_KEYS)}."
         )
     if not isinstance(settings.get("trust_remote_code", False), bool):
         raise UsageError("trust_remote_code must be true or false.")
@@ -159,6 +186,7 @@ def open_model(
     engine: str = "auto",
     bits: int | None = None,
     cache_precision: str | None = None,
+    activation_group: int | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     reference: str | None = None,
@@ -171,30 +199,37 @@ def open_model(
     _check_choice("engine", engine, ENGINES)
     if cache_precision is not None:
         _check_choice("cache_precision", cache_precision, CACHE_PRECISIONS)
+    if activation_group is not None:
+        _check_choice("activation_group", activation_group, ACTIVATION_GROUPS)
     if trust_remote_code and engine != "ipex-llm":
         raise UsageError("Only --engine ipex-llm runs a model's code. Drop --trust-remote-code.")
     chosen = _choose_device(device, engine)
-    model = NamedModel.find(name)
-    picked = _choose_engine(model, engine, chosen)
-    if cache_precision and picked != "openvino":
-        raise UsageError(f"Only engine=openvino takes cache_precision, and this would be {picked}.")
+    model, kind = find_model(name)
+    picked = _choose_engine(model, kind, engine, chosen)
+    if (cache_precision, activation_group) != (None, None) and picked != "openvino":
+        raise UsageError(
+            f"The {picked} engine has no cache_precision or activation_group to set. "
+            "Add --set engine=openvino."
+        )
     if device == "auto":
         reason = " (found no Intel GPU)" if chosen == "cpu" and engine != "native" else ""
         notify(f"Device: {chosen}{reason}. Engine: {picked}.")
-    vocabulary = _vocabulary(model, tokenizer, reference)
+    vocabulary = _vocabulary(model, kind, tokenizer, reference)
     if vocabulary.parent != model.folder and model.vocab_size:
         check_size(
             load_tokenizer(vocabulary), model.vocab_size, "Give --tokenizer the model's own."
         )
-    path, source = model.folder, source_name(name) if model.kind == "checkpoint" else None
-    if model.kind == "checkpoint" and picked != "ipex-llm":
-        _check_memory(model.converted_size(bits or 4), picked, chosen)
-        model = NamedModel.find(cached(model.fetch(), bits or 4, cores(), notify))
-        if tokenizer is None:
-            vocabulary = tokenizer_files(model.folder)[0]
-    model.fetch(*["*.py"] * trust_remote_code)
-    bits = _bits(model, picked, bits)
-    _check_memory(sum(file.stat().st_size for file in model.files()), picked, chosen)
+    path, source = model.folder, Record.read(model.folder).source
+    if kind == "checkpoint":
+        source = SourceName(model.name, model.revision)
+        if picked != "ipex-llm":
+            _check_memory(converted_size(model, bits or 4), picked, chosen)
+            model, kind = find_model(cached(model, bits or 4, cores(), notify))
+            if tokenizer is None:
+                vocabulary = tokenizer_files(model.folder)[0]
+    files = engine_files(model, kind, code=trust_remote_code)
+    bits = _bits(model, kind, picked, bits)
+    _check_memory(sum(file.stat().st_size for file in files), picked, chosen)
     if picked == "native":
         from edgewise_xpu_gen.native.runner import compile_kernels
 
@@ -202,20 +237,22 @@ def open_model(
     return XpuBackend(
         path=path,
         source=source,
-        model=model,
+        model=dataclasses.replace(model, revision=None),  # all is fetched
+        kind=kind,
         vocabulary=vocabulary,
         engine=picked,
         device=chosen,
         bits=bits,
         cache_precision=cache_precision,
+        activation_group=activation_group,
         trust_remote_code=trust_remote_code,
         scoring=scoring,
     )
 
 
-def _check_choice(name: str, value: object, allowed: tuple[str, ...]) -> None:
-    if value not in allowed:
-        raise UsageError(f"{name} is {value!r}; it must be one of {', '.join(allowed)}.")
+def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed or type(value) is not type(allowed[0]):
+        raise UsageError(f"{name} is {value!r}; it must be one of {', '.join(map(str, allowed))}.")
 
 
 def _choose_device(device: str, engine: str) -> str:
@@ -247,32 +284,32 @@ def _openvino_device(device: str) -> str:
     return (device == "xpu" and runtime.intel_gpu()) or "CPU"
 
 
-def _choose_engine(model: NamedModel, engine: str, device: str) -> str:
-    able = _RUNS_ON[model.kind]
+def _choose_engine(model: Checkpoint, kind: Kind, engine: str, device: str) -> str:
+    able = _RUNS_ON[kind]
     # ipex-llm is never chosen unasked: it is not maintained, and its saved weights are a pickle.
     picked = engine
     if engine == "auto":
         picked = "native" if device == "cpu" and "native" in able and vector_path() else "openvino"
     if picked not in able:
         raise UsageError(
-            f"{model.name} was written by {model.kind}, so it needs --engine "
+            f"{model.name} was written by {kind}, so it needs --engine "
             f"{' or '.join(able)}. For another engine, give the original model."
         )
     return picked
 
 
 def _vocabulary(
-    model: NamedModel, given: str | os.PathLike[str] | None, reference: str | None
+    model: Checkpoint, kind: Kind, given: str | os.PathLike[str] | None, reference: str | None
 ) -> Path:
     if given is not None:
         return tokenizer_files(os.fspath(given))[0]
     if find_vocabulary(model.folder) is None:
         original = Path(str(model.config.get("_name_or_path")))
-        if model.kind == "save_low_bit" and original.is_absolute() and find_vocabulary(original):
+        if kind == "save_low_bit" and original.is_absolute() and find_vocabulary(original):
             return tokenizer_files(original)[0]
-        if reference and model.kind != "checkpoint":
+        if reference and kind != "checkpoint":
             return tokenizer_files(reference)[0]
-        if model.kind == "save_low_bit":
+        if kind == "save_low_bit":
             raise ModelError(
                 f"{model.name} has no tokenizer, as save_low_bit saves none. "
                 "Name the original model with --tokenizer."
@@ -280,16 +317,16 @@ def _vocabulary(
     return tokenizer_files(model.folder)[0]
 
 
-def _bits(model: NamedModel, engine: str, asked: int | None) -> int | None:
+def _bits(model: Checkpoint, kind: Kind, engine: str, asked: int | None) -> int | None:
     """The bits that will run; None where the files do not say."""
     if engine == "ipex-llm" and asked == 32:
         raise UsageError("ipex-llm runs 4 or 8 bits.")
     held = None
-    if model.kind == "checkpoint":
+    if kind == "checkpoint":
         return asked or 4
-    if model.kind == "xpu-convert":
+    if kind == "xpu-convert":
         held = ConvertedFolder(model.folder).bits
-    elif model.kind == "save_low_bit":
+    elif kind == "save_low_bit":
         held = {"sym_int4": 4, "sym_int8": 8}.get(model.config[LOW_BIT_KEY])
     if asked not in (None, held):
         raise UsageError(

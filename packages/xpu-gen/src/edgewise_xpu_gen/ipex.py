@@ -5,14 +5,16 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from edgewise_core.engine import Facts, Logits, check_tokens
-from edgewise_core.errors import EdgewiseError, ModelError
+from edgewise_core.errors import EdgewiseError, ModelError, reason
+from edgewise_core.probes import rewind_is_exact
+from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.hub import no_telemetry
-from edgewise_xpu_gen.weights.kinds import NamedModel
 
 _INSTALL = (
     "ipex-llm needs an environment of its own, with transformers 4.45: install xpu-gen there "
@@ -54,15 +56,22 @@ def _explained(doing: str, cure: str) -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except Exception as error:  # it raises whatever its patches to transformers run into
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"ipex-llm could not {doing} ({reason}). {cure}") from error
+        raise ModelError(f"ipex-llm could not {doing} ({reason(error)}). {cure}") from error
 
 
 class IpexEngine:
     _cache: Any = None
+    _held = 0
 
     def __init__(
-        self, source: NamedModel, *, bits: int, device: str, threads: int, trust_remote_code: bool
+        self,
+        source: Checkpoint,
+        *,
+        saved: bool,
+        bits: int,
+        device: str,
+        threads: int,
+        trust_remote_code: bool,
     ) -> None:
         auto = _auto_model()
         import torch
@@ -79,7 +88,7 @@ class IpexEngine:
             "For Moonlight it needs --trust-remote-code and the folder that its convert.py wrote. "
             "The default engine needs neither.",
         ):
-            if source.kind == "save_low_bit":
+            if saved:
                 model = auto.load_low_bit(folder, **options)
             else:
                 form = {"load_in_4bit": True} if bits == 4 else {"load_in_low_bit": "sym_int8"}
@@ -90,6 +99,21 @@ class IpexEngine:
         self.forward([0], 0, 0)
         kind = str(self._cache[0][0].dtype).removeprefix("torch.")
         self.cache_precision = kind.replace("float", "f").replace("uint", "u")
+        self.facts = replace(self.facts, rewind=True)
+        try:
+            exact = rewind_is_exact(self)
+        except ModelError:  # its caches have other forms for some families
+            exact = False
+        self.facts = replace(self.facts, rewind=exact)
+
+    def _past(self, start: int) -> Any:
+        """The cache, cut to `start` positions. Its tensors are views, so nothing is copied."""
+        if start in (0, self._held):
+            return self._cache if start else None
+        if hasattr(self._cache, "crop"):
+            self._cache.crop(start)
+            return self._cache
+        return tuple(tuple(part[:, :, :start] for part in layer) for layer in self._cache)
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
         import torch
@@ -101,10 +125,10 @@ class IpexEngine:
                 input_ids=torch.tensor([list(tokens)], device=device),
                 attention_mask=torch.ones((1, end), dtype=torch.long, device=device),
                 position_ids=torch.arange(start, end, device=device)[None],
-                past_key_values=self._cache if start else None,
+                past_key_values=self._past(start),
                 use_cache=True,
             )
-            self._cache = output.past_key_values
+            self._cache, self._held = output.past_key_values, end
             if device == "xpu":
                 torch.xpu.synchronize()
             return np.asarray(output.logits[0, len(tokens) - rows :].float().cpu().numpy())

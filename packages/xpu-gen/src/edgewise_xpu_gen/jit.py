@@ -1,13 +1,18 @@
 """Numba compilation, kept in our cache."""
 
+import contextlib
 import functools
+import hashlib
+import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import caching, compiler, serialize
 
-from edgewise_core.system.files import cache_folder, content_hash
+from edgewise_core.system.files import cache_folder, content_hash, staged
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,24 +27,52 @@ def kernel(function: F) -> F:
 
 
 def entry(function: F) -> F:
-    """Compile a function that Python calls, once for each machine."""
-    # Numba would notice a change to the function's own file only, and not to what it calls.
-    before, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_folder())
-    try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
-    finally:
-        numba.config.CACHE_DIR = before
+    """Compile a function that Python calls with one signature, once for each machine."""
+    compiled: Any = numba.njit(**_OPTIONS)(function)
+    compiled._cache = _Cache(function.__name__, compiled.targetctx)
+    return cast(F, compiled)
 
 
-def is_cached(function: Callable[..., Any]) -> bool:
-    return any(_folder().glob(f"*/*.{function.__name__}-*.nbc"))
+def is_cached(function: Any) -> bool:
+    return bool(function.signatures) or function._cache.read() is not None
+
+
+class _Cache(caching.NullCache):  # type: ignore[misc]
+    """Numba's own cache misses changes to the files that a function calls into, raises where it
+    cannot write, and runs whatever machine code a damaged file holds."""
+
+    def __init__(self, name: str, context: Any) -> None:
+        self._name, self._context = name, context
+        self._root = cache_folder("kernels")
+
+    @functools.cached_property
+    def _file(self) -> Path:
+        machine = repr((numba.__version__, sys.version, self._context.codegen().magic_tuple()))
+        key = hashlib.sha256((_code_hash() + machine).encode()).hexdigest()[:32]
+        return self._root / f"{self._name}-{key}"
+
+    def read(self) -> bytes | None:
+        with contextlib.suppress(OSError):
+            content = self._file.read_bytes()
+            if hashlib.sha256(content[32:]).digest() == content[:32]:
+                return content[32:]
+        return None
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        if (content := self.read()) is None:
+            return None
+        saved, parts = pickle.loads(content)
+        context.refresh()
+        return compiler.CompileResult._rebuild(context, *parts) if saved == signature else None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        content = serialize.dumps((signature, result._reduce()))
+        with contextlib.suppress(OSError), staged(self._file) as path:
+            path.write_bytes(hashlib.sha256(content).digest() + content)
 
 
 @functools.cache
-def _folder() -> Path:
+def _code_hash() -> str:
     package = Path(__file__).parent
     sources = [package / name for name in ("jit.py", "weights/layout.py", "weights/quantise.py")]
-    return (
-        cache_folder("kernels")
-        / content_hash([*sources, *sorted((package / "native").rglob("*.py"))])[:16]
-    )
+    return content_hash([*sources, *sorted((package / "native").rglob("*.py"))])

@@ -1,6 +1,6 @@
 """Models that hold many sequences at once, and core's BatchEngine on top of them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,25 +8,19 @@ import numpy as np
 from edgewise_core.engine import Facts, Logits, Segment, check_tokens
 from edgewise_core.errors import UsageError
 from edgewise_xpu_gen.model.config import Config
-from edgewise_xpu_gen.weights.layout import Floats
 
 # Enough to keep the arithmetic busy, and few enough for the values to stay in the caches.
 MAX_TOKENS = 256
 
 
 class Runner(Protocol):
-    def run(self, segments: Sequence[Segment]) -> Logits:
+    def run(self, segments: Sequence[Segment], far: Container[int] = ()) -> Logits:
         """One pass over segments of different slots, of at most MAX_TOKENS tokens together.
 
+        The slots in `far` take longrope's frequencies for long sequences.
         Returns the logits of each segment's last `rows` tokens, valid until the next call.
         """
         ...
-
-
-def rotation(frequencies: Floats, positions: Sequence[int]) -> tuple[Floats, Floats]:
-    """RoPE's cosines and sines, [len(positions), len(frequencies)]."""
-    angles = np.array(positions, np.float32)[:, None] * frequencies
-    return np.cos(angles), np.sin(angles)
 
 
 class SlotEngine:
@@ -41,14 +35,16 @@ class SlotEngine:
             rewind=True,
             batches=True,
         )
-        self._held: dict[int, int] = {}
+        self._switch = config.rope_switch
+        self._held: dict[int, list[int]] = {}
+        self._far: set[int] = set()
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
         return self.forward_many([Segment(0, tokens, start, rows)])
 
     def forward_many(self, segments: Sequence[Segment]) -> Logits:
         for slot, tokens, start, rows in segments:
-            held = self._held.get(slot, 0)
+            held = len(self._held.setdefault(slot, []))
             if not (
                 0 < len(tokens) <= MAX_TOKENS and 0 <= start <= held and 0 <= rows <= len(tokens)
             ):
@@ -57,8 +53,38 @@ class SlotEngine:
                     f"call takes 1 to {MAX_TOKENS} tokens, and {held} are held. Use core's Cursor."
                 )
             check_tokens(self.facts, tokens, start)
-            self._held[slot] = start
-        logits = self.runner.run(segments)
-        for slot, tokens, start, _ in segments:
-            self._held[slot] = start + len(tokens)
+        if self._switch and any(map(self._switches, segments)):
+            return np.concatenate(
+                [rows for s in segments for rows in self._across(s, self._switch)]
+            )
+        return self._run(segments)
+
+    def _run(self, segments: Sequence[Segment]) -> Logits:
+        for slot, _, start, _ in segments:
+            del self._held[slot][start:]
+        logits = self.runner.run(segments, self._far)
+        for slot, tokens, _, _ in segments:
+            self._held[slot] += tokens
         return logits
+
+    def _switches(self, segment: Segment) -> bool:
+        """Whether some of its positions need other frequencies than its slot's keys have."""
+        slot, tokens, start, _ = segment
+        assert self._switch
+        return start < self._switch if slot in self._far else start + len(tokens) > self._switch
+
+    def _across(self, segment: Segment, switch: int) -> Iterator[Logits]:
+        """As transformers generates: at longrope's switch, the whole sequence is run again."""
+        slot, tokens, start, rows = segment
+        end = start + len(tokens)
+        for first, stop in (start, min(end, switch)), (max(start, switch), end):
+            if first >= stop:
+                continue
+            if (first >= switch) != (slot in self._far):
+                kept, self._held[slot] = self._held[slot][:first], []
+                self._far ^= {slot}
+                for at in range(0, first, MAX_TOKENS):
+                    self._run([Segment(slot, kept[at : at + MAX_TOKENS], at, 0)])
+            wanted = max(0, stop - max(first, end - rows))
+            piece = tokens[first - start : stop - start]
+            yield self._run([Segment(slot, piece, first, wanted)]).copy()

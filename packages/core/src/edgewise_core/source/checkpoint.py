@@ -57,7 +57,7 @@ class Checkpoint:
             folder = model_folder(name, (*_TEXT_FILES, _INDEX, _ADAPTER[0]), revision)
             revision = folder.name
         if not (folder / "config.json").is_file():
-            _refuse_adapter(name, folder)
+            refuse_adapter(name, folder)
             raise ModelError(f"{name} has no config.json. Give the folder of a whole model.")
         return cls(name, folder, revision, read_json_object(folder / "config.json"))
 
@@ -110,7 +110,7 @@ class Checkpoint:
     def shards(self) -> list[Path]:
         """The files that transformers would load, fetched now. Many models hold a second copy of
         their weights, such as consolidated.safetensors, which is left out."""
-        _refuse_adapter(self.name, self.folder)
+        refuse_adapter(self.name, self.folder)
         if (single := self.fetch(_SINGLE) / _SINGLE).is_file():
             return [single]
         if (index := self.folder / _INDEX).is_file():
@@ -159,7 +159,7 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(names.values()))
 
 
-def _refuse_adapter(name: str, folder: Path) -> None:
+def refuse_adapter(name: str, folder: Path) -> None:
     """transformers applies an adapter only if peft is installed, and no exporter does."""
     for file in _ADAPTER:
         if (folder / file).exists():

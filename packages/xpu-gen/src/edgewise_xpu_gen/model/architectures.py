@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2, Qwen3 and DeepSeek-V3, each written once for all engines."""
+"""The decoder of every family, written once for all engines."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_xpu_gen.model.config import Config, Latent, Mixture
+from edgewise_xpu_gen.model.config import Config, Latent, Layer, Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Operations, T, Weight
 
 # DeepSeek's code does not pass the config's epsilon to the norms of its latents.
@@ -22,45 +22,73 @@ def decoder(ops: Operations[T], config: Config) -> T:
     width = config.width
     table = replace(_matrix("model", {"embed_tokens": config.vocab_size}, width), min_bits=8)
     head = Weight("lm_head.weight", {"lm_head.weight": config.vocab_size}, width, 8)
-    x = ops.embed(table)
-    for index in range(config.layers):
-        layer = f"model.layers.{index}"
-        h = ops.norm(x, _vector(f"{layer}.input_layernorm.weight", width), config.eps)
+    gemma = config.family == "gemma3_text"
+
+    def norm(x: T, name: str) -> T:
+        return _norm(ops, x, name, width, config)
+
+    def scaled(x: T, factor: float) -> T:
+        return x if factor == 1 else ops.scale(x, factor)
+
+    x = scaled(ops.embed(table), config.embedding_scale)
+    for index, layer in enumerate(config.layers):
+        module = f"model.layers.{index}"
+        h = norm(x, f"{module}.input_layernorm")
         if config.latent:
-            h = _latent_attention(ops, h, f"{layer}.self_attn", config, config.latent)
+            h = _latent_attention(ops, h, f"{module}.self_attn", config, layer, config.latent)
         else:
-            h = _attention(ops, h, f"{layer}.self_attn", config)
-        x = ops.add(x, h)
-        h = ops.norm(x, _vector(f"{layer}.post_attention_layernorm.weight", width), config.eps)
-        if config.mixture and index >= config.mixture.first_layer:
-            h = _mixture(ops, h, f"{layer}.mlp", width, config.mixture)
+            h = _attention(ops, h, f"{module}.self_attn", config, layer)
+        if gemma:
+            h = norm(h, f"{module}.post_attention_layernorm")
+        x = ops.add(x, scaled(h, config.residual_scale))
+        h = norm(x, f"{module}.{'pre_feedforward' if gemma else 'post_attention'}_layernorm")
+        if config.mixture and index in config.mixture.layers:
+            h = _mixture(ops, h, f"{module}.mlp", width, config.mixture)
         else:
-            weights = _mlp_weights(f"{layer}.mlp", width, config.mlp_width)
-            if index == config.layers - 1:
+            fused = config.family == "phi3"
+            weights = _mlp_weights(f"{module}.mlp", width, config.mlp_width, fused)
+            if index == len(config.layers) - 1:
                 weights = [replace(weight, min_bits=8) for weight in weights]
-            h = _mlp(ops, h, weights, config.mlp_bias)
-        x = ops.add(x, h)
-    x = ops.norm(ops.wanted(x), _vector("model.norm.weight", width), config.eps)
+            h = _mlp(ops, h, weights, config.mlp_bias, gemma)
+        if gemma:
+            h = norm(h, f"{module}.post_feedforward_layernorm")
+        x = ops.add(x, scaled(h, config.residual_scale))
+    x = scaled(norm(ops.wanted(x), "model.norm"), config.logit_scale)
     return ops.linear(x, table if config.tied else head)
 
 
-def _attention(ops: Operations[T], x: T, module: str, config: Config) -> T:
-    dim = config.rope_dim
+def _norm(ops: Operations[T], x: T, module: str, size: int, config: Config) -> T:
+    weight = replace(_vector(f"{module}.weight", size), plus=config.family == "gemma3_text")
+    return ops.norm(x, weight, config.eps)
+
+
+def _attention(ops: Operations[T], x: T, module: str, config: Config, layer: Layer) -> T:
+    dim = config.head_dim
     q_width, kv_width = config.heads * dim, config.kv_heads * dim
-    qk_weight = _matrix(module, {"q_proj": q_width, "k_proj": kv_width}, config.width)
-    v_weight = replace(_matrix(module, {"v_proj": kv_width}, config.width), min_bits=8)
-    q, k = ops.split(_project(ops, x, qk_weight, config.qkv_bias), [q_width, kv_width])
-    v = _project(ops, x, v_weight, config.qkv_bias)
-    if config.family == "qwen3":
-        q = ops.norm(q, _vector(f"{module}.q_norm.weight", dim), config.eps)
-        k = ops.norm(k, _vector(f"{module}.k_norm.weight", dim), config.eps)
-    mixed = ops.attention(q, k, v, _shape(config, dim, dim))
+    if config.family == "phi3":
+        # It turns the start of a head. Queries and keys are reordered alike, which keeps scores.
+        turned = 2 * len(layer.rope.frequencies) if layer.rope else 0
+        order = np.arange(q_width + 2 * kv_width)
+        order[:-kv_width] = np.roll(order[:-kv_width].reshape(-1, dim), -turned, 1).ravel()
+        qkv = ops.linear(x, _matrix(module, {"qkv_proj": len(order)}, config.width, order))
+        q, k, v = ops.split(qkv, [q_width, kv_width, kv_width])
+    else:
+        qk_weight = _matrix(module, {"q_proj": q_width, "k_proj": kv_width}, config.width)
+        v_weight = replace(_matrix(module, {"v_proj": kv_width}, config.width), min_bits=8)
+        q, k = ops.split(_project(ops, x, qk_weight, config.qkv_bias), [q_width, kv_width])
+        v = _project(ops, x, v_weight, config.qkv_bias)
+    if config.family in ("qwen3", "qwen3_moe", "gemma3_text"):
+        q = _norm(ops, q, f"{module}.q_norm", dim, config)
+        k = _norm(ops, k, f"{module}.k_norm", dim, config)
+    mixed = ops.attention(q, k, v, _shape(config, layer, dim, dim))
     output = _matrix(module, {"o_proj": config.width}, q_width)
     return _project(ops, mixed, output, config.output_bias)
 
 
-def _latent_attention(ops: Operations[T], x: T, module: str, config: Config, latent: Latent) -> T:
-    heads, rope, plain, value = config.heads, config.rope_dim, latent.plain_dim, latent.value_dim
+def _latent_attention(
+    ops: Operations[T], x: T, module: str, config: Config, layer: Layer, latent: Latent
+) -> T:
+    heads, rope, plain, value = config.heads, config.head_dim, latent.plain_dim, latent.value_dim
 
     def halves(count: int, size: int) -> NDArray[np.intp]:
         """The row order that turns RoPE on neighbours into RoPE on halves, in `count` heads."""
@@ -85,24 +113,25 @@ def _latent_attention(ops: Operations[T], x: T, module: str, config: Config, lat
     order = np.r_[rows[:, :plain].ravel(), rows[:, plain:].ravel()]
     kv = ops.linear(kv, _matrix(module, {"kv_b_proj": len(order)}, latent.kv_rank, order))
     k, v = ops.split(kv, [heads * plain, heads * value])
-    mixed = ops.attention(q, k, v, _shape(config, plain + rope, value), key_end)
+    mixed = ops.attention(q, k, v, _shape(config, layer, plain + rope, value), key_end)
     output = _matrix(module, {"o_proj": config.width}, heads * value)
     return _project(ops, mixed, output, config.output_bias)
 
 
-def _mlp(ops: Operations[T], x: T, weights: Sequence[Weight], bias: bool) -> T:
+def _mlp(ops: Operations[T], x: T, weights: Sequence[Weight], bias: bool, gelu: bool = False) -> T:
     gate_up, down = weights
-    return _project(ops, ops.swiglu(_project(ops, x, gate_up, bias)), down, bias)
+    return _project(ops, ops.swiglu(_project(ops, x, gate_up, bias), gelu), down, bias)
 
 
 def _mixture(ops: Operations[T], x: T, module: str, width: int, mixture: Mixture) -> T:
     count = mixture.experts
     networks = [_mlp_weights(f"{module}.experts.{e}", width, mixture.width) for e in range(count)]
+    bias = _vector(f"{module}.gate.e_score_correction_bias", count)
     experts = Experts(
         mixture=mixture,
         # A small error here picks another expert, so the router is not quantised.
         router=replace(_matrix(module, {"gate": count}, width), min_bits=32),
-        choice_bias=_vector(f"{module}.gate.e_score_correction_bias", count),
+        choice_bias=None if mixture.softmax else bias,
         gate_up=[gate_up for gate_up, _ in networks],
         down=[down for _, down in networks],
     )
@@ -113,18 +142,20 @@ def _mixture(ops: Operations[T], x: T, module: str, width: int, mixture: Mixture
     return ops.add(routed, _mlp(ops, x, shared, False))
 
 
-def _mlp_weights(module: str, width: int, inner: int) -> list[Weight]:
-    gate_up = _matrix(module, {"gate_proj": inner, "up_proj": inner}, width)
-    return [gate_up, _matrix(module, {"down_proj": width}, inner)]
+def _mlp_weights(module: str, width: int, inner: int, fused: bool = False) -> list[Weight]:
+    parts = {"gate_up_proj": 2 * inner} if fused else {"gate_proj": inner, "up_proj": inner}
+    return [_matrix(module, parts, width), _matrix(module, {"down_proj": width}, inner)]
 
 
-def _shape(config: Config, key_dim: int, value_dim: int) -> Attention:
+def _shape(config: Config, layer: Layer, key_dim: int, value_dim: int) -> Attention:
     return Attention(
         heads=config.heads,
         kv_heads=config.kv_heads,
         key_dim=key_dim,
         value_dim=value_dim,
-        frequencies=config.frequencies,
+        scale=config.score_scale,
+        rope=layer.rope,
+        window=layer.window,
     )
 
 
@@ -152,6 +183,8 @@ class Inventory:
 
     def __init__(self, config: Config) -> None:
         self.weights: dict[str, Weight] = {}
+        self.routed: set[str] = set()
+        """The names of the experts' matrices."""
         self.cached_values = 0
         """For each token."""
         decoder(self, config)
@@ -174,7 +207,10 @@ class Inventory:
     def add(self, x: None, y: None) -> None:
         pass
 
-    def swiglu(self, x: None) -> None:
+    def scale(self, x: None, factor: float) -> None:
+        pass
+
+    def swiglu(self, x: None, gelu: bool = False) -> None:
         pass
 
     def attention(self, q: None, k: None, v: None, shape: Attention, key_end: None = None) -> None:
@@ -182,6 +218,7 @@ class Inventory:
 
     def experts(self, x: None, experts: Experts) -> None:
         self._note(experts.router, experts.choice_bias, *experts.gate_up, *experts.down)
+        self.routed.update(weight.name for weight in (*experts.gate_up, *experts.down))
 
     def wanted(self, x: None) -> None:
         pass

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_xpu_gen.model.config import Mixture
+from edgewise_xpu_gen.model.rope import Rope
 
 T = TypeVar("T")
 
@@ -24,6 +25,8 @@ class Weight:
     min_bits: Literal[4, 8, 32] = 32
     order: NDArray[np.intp] | None = None
     """Row i is row `order[i]` of the stack."""
+    plus: float = 0
+    """Added to every value."""
 
     @property
     def rows(self) -> int:
@@ -36,15 +39,16 @@ class Attention:
     kv_heads: int
     key_dim: int
     value_dim: int
-    frequencies: NDArray[np.float32]
-    """RoPE turns the last `2 * len(frequencies)` values of each query and key, half with half."""
+    scale: float
+    rope: Rope | None
+    window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     mixture: Mixture
     router: Weight
-    choice_bias: Weight
+    choice_bias: Weight | None
     gate_up: Sequence[Weight]
     down: Sequence[Weight]
 
@@ -64,8 +68,10 @@ class Operations(Protocol[T]):
 
     def add(self, x: T, y: T) -> T: ...
 
-    def swiglu(self, x: T) -> T:
-        """SiLU of the first half, times the second half."""
+    def scale(self, x: T, factor: float) -> T: ...
+
+    def swiglu(self, x: T, gelu: bool = False) -> T:
+        """SiLU, or the tanh form of GELU, of the first half, times the second half."""
         ...
 
     def attention(self, q: T, k: T, v: T, shape: Attention, key_end: T | None = None) -> T:

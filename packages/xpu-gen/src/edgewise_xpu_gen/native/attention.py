@@ -46,7 +46,10 @@ def remember(op: Record, run: Record, row: int, scratch: int) -> None:
     """Turn a row's queries (x) into `out`, and put its keys (y, w) and values (z) in the cache."""
     position, group = ints(run.positions)[row], op.heads // op.kv_heads
     page, place = ints(ints(run.pages)[row])[position // PAGE], position % PAGE
-    rotation, own = run.rotation + 8 * op.pairs * row, op.key_dim - op.key_end
+    rotation, own = (
+        run.rotation + row * run.rotation_stride + op.rotation_at,
+        op.key_dim - op.key_end,
+    )
     turned = scratch + 4 * (op.key_dim + LANES)
     for kv_head in range(op.kv_heads):
         for member in range(group):
@@ -81,6 +84,8 @@ def attend(op: Record, run: Record, task: int, scores: int) -> None:
     group = op.heads // op.kv_heads
     keys = ints(ints(run.pages)[row])[index] + op.page_offset + kv_head * op.head_bytes
     seen = ints(run.positions)[row] + 1 - index * PAGE
+    if seen - op.window >= PAGE:
+        return
     first = _query(op, run, kv_head, row)
     for done in range(0, rows * group, FLOAT_ROWS):
         count = min(FLOAT_ROWS, rows * group - done)
@@ -93,7 +98,10 @@ def attend(op: Record, run: Record, task: int, scores: int) -> None:
                 op.size, count, queries, op.x_stride, tile, op.key_dim, scores + 4 * i, 4 * PAGE
             )
         for query in range(count):
-            visible = min(PAGE, seen + (done + query) // group)
+            end = seen + (done + query) // group
+            for i in range(min(PAGE, end - op.window)):
+                floats(scores)[PAGE * query + i] = -np.inf
+            visible = min(PAGE, end)
             _softmax(scores + 4 * PAGE * query, visible, most, parts + query * op.part_bytes)
         for i in range(0, op.value_dim, TILE):
             tile, out = keys + op.size * PAGE * (op.key_dim + i), parts + PART_HEADER + 4 * i
@@ -116,11 +124,14 @@ def _softmax(scores: int, visible: int, count: int, part: int) -> None:
 
 @kernel
 def merge(op: Record, run: Record, row: int, out: int, shares: int) -> None:
-    """Join the parts of a row's pages."""
-    pages, group = ints(run.positions)[row] // PAGE + 1, op.heads // op.kv_heads
+    """Join the parts of the pages in a row's window."""
+    position, group = ints(run.positions)[row], op.heads // op.kv_heads
+    behind = max(0, position + 1 - op.window) // PAGE
+    pages = position // PAGE + 1 - behind
     stride = run.rows * op.heads * op.part_bytes
     for head in range(op.heads):
         first = run.parts + (_query(op, run, head // group, row) + head % group) * op.part_bytes
+        first += behind * stride
         peak, whole = floats(first)[0], np.float32(0)
         for page in range(pages):
             floats(shares)[page] = floats(first + page * stride)[0]

@@ -11,7 +11,7 @@ import numpy as np
 from edgewise_xpu_gen.jit import kernel
 from edgewise_xpu_gen.native import kernels, simd
 from edgewise_xpu_gen.native.instructions import Record
-from edgewise_xpu_gen.native.simd import LANES, floats, ints, load, splat, store
+from edgewise_xpu_gen.native.simd import LANES, floats, ints, keep, load, splat, store
 
 
 def table_size(experts: int, copies: int) -> int:
@@ -52,15 +52,33 @@ def _rule_out_groups(op: Record, choices: int, sums: int) -> None:
 
 
 @kernel
+def _softmax(count: int, logits: int, out: int) -> None:
+    peaks, sums = splat(-np.inf), splat(0)
+    for i in range(0, count, LANES):
+        peaks = simd.larger(peaks, keep(load(logits + 4 * i), count - i, -np.inf))
+    for i in range(0, count, LANES):
+        weights = keep(simd.exp(load(logits + 4 * i) - splat(simd.largest(peaks))), count - i, 0)
+        store(out + 4 * i, weights)
+        sums = sums + weights
+    for i in range(0, count, LANES):
+        store(out + 4 * i, load(out + 4 * i) / splat(simd.total(sums)))
+
+
+@kernel
 def route(op: Record, rows: int, scratch: int) -> None:
     """From the router's logits (x) to the table and the shares (out)."""
     stride = 4 * (op.experts + LANES)
     scores, choices, places = scratch, scratch + stride, ints(_places(op))
     for row in range(rows):
-        for at in range(0, 4 * op.experts, 4 * LANES):
-            score = splat(1) / (splat(1) + simd.exp(splat(0) - load(op.x + row * op.x_stride + at)))
-            store(scores + at, score)
-            store(choices + at, score + load(op.weight + at))
+        logits = op.x + row * op.x_stride
+        if op.softmax:
+            _softmax(op.experts, logits, scores)
+            kernels.copy(op.experts, logits, choices)
+        else:
+            for at in range(0, 4 * op.experts, 4 * LANES):
+                score = splat(1) / (splat(1) + simd.exp(splat(0) - load(logits + at)))
+                store(scores + at, score)
+                store(choices + at, score + load(op.weight + at))
         if op.kept_groups < op.groups:
             _rule_out_groups(op, choices, choices + stride)
         shares, whole = floats(op.out + row * op.out_stride), 1e-20

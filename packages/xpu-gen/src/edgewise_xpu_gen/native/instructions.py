@@ -7,9 +7,9 @@ import numpy as np
 Record = Any
 
 # Done row by row: consecutive ones share a stage, whose tasks are the rows.
-EMBED, NORM, ADD, SWIGLU, QUANTISE, PICK, REMEMBER, MERGE, COMBINE, SCATTER = range(10)
+EMBED, NORM, ADD, SCALE, SWIGLU, QUANTISE, PICK, REMEMBER, MERGE, COMBINE, SCATTER = range(11)
 # Each is a stage of its own.
-LINEAR, ATTEND, ROUTE = range(10, 13)
+LINEAR, ATTEND, ROUTE = range(11, 14)
 
 # The cache of a sequence is a list of pages of this many positions. Attention takes one page at a
 # time, so that threads can share a long sequence without changing the order of any sum.
@@ -26,12 +26,15 @@ _SIZES = (
     "bits",
     "tile_bytes",
     "task_tiles",
+    "gelu",
     # Attention
     "heads",
     "kv_heads",
     "key_dim",
     "value_dim",
     "pairs",  # that RoPE turns
+    "rotation_at",  # where its cosines start in a row of the pass's table
+    "window",
     "key_end",  # values that all keys share, in w
     "page_offset",
     "head_bytes",
@@ -43,6 +46,7 @@ _SIZES = (
     "groups",
     "kept_groups",
     "normalise",
+    "softmax",
 )
 INSTRUCTION = np.dtype(
     [(name, np.int64) for name in (*_SIZES, *OPERANDS, *(f"{name}_stride" for name in OPERANDS))]
@@ -61,7 +65,7 @@ STAGE = np.dtype(
     ]
 )
 
-# One forward pass. All but the counts are addresses of arrays.
+# One forward pass. All but the counts and the stride are addresses of arrays.
 PASS = np.dtype(
     [
         (name, np.int64)
@@ -74,7 +78,8 @@ PASS = np.dtype(
             "pages",  # for each row, the address of its sequence's list of pages
             "wanted",
             "blocks",  # attention's (first row, rows, page)
-            "rotation",  # for each row, cosines and then sines
+            "rotation",  # for each row and RoPE, cosines and then sines
+            "rotation_stride",
             "parts",  # attention's result for each row, page and head
         )
     ]

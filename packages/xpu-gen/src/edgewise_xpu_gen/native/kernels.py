@@ -87,10 +87,18 @@ def add(op: Record, x: int, y: int, out: int) -> None:
 
 
 @kernel
+def scale(op: Record, x: int, out: int) -> None:
+    for at in range(0, 4 * op.width, 4 * LANES):
+        store(out + at, load(x + at) * splat(op.factor))
+
+
+@kernel
 def swiglu(op: Record, x: int, y: int, out: int) -> None:
     for at in range(0, 4 * op.width, 4 * LANES):
-        gate = load(x + at)
-        store(out + at, gate * load(y + at) / (splat(1) + simd.exp(splat(0) - gate)))
+        gate = slope = load(x + at)
+        if op.gelu:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+            slope = gate * (splat(1.5957691216) + splat(0.0713548163) * gate * gate)
+        store(out + at, gate * load(y + at) / (splat(1) + simd.exp(splat(0) - slope)))
 
 
 @kernel

@@ -37,6 +37,8 @@ def _row(op: Record, run: Record, row: int, scratch: int) -> None:
         experts.scatter(op, row, x)
     elif op.kind == kinds.COMBINE:
         experts.combine(op, row, y, out)
+    elif op.kind == kinds.SCALE:
+        kernels.scale(op, x, out)
     elif op.kind == kinds.EMBED:
         kernels.embed(op, ints(run.tokens)[row], out)
     elif op.kind == kinds.PICK:

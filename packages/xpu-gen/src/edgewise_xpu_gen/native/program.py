@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from edgewise_core.errors import ModelError
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
+from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.native import experts as routing
 from edgewise_xpu_gen.native import instructions as kinds
 from edgewise_xpu_gen.native.attention import PART_HEADER
@@ -73,7 +74,8 @@ class Program:
         self._alive: list[NDArray[Any]] = []
         self._codes: dict[Rows, Rows] = {}
         self.vocab_size = 0
-        self.frequencies: Floats = np.zeros(0, np.float32)
+        self.ropes: dict[Rope, int] = {}
+        """Each one's offset in a row of the rotation table."""
         self.page_bytes = 0
         self.part_bytes = 0
         """For each row and page."""
@@ -166,18 +168,24 @@ class Program:
             for index, width in enumerate(widths)
         ]
 
-    def _pair(self, kind: int, x: Rows, y: Rows) -> Rows:
+    def _pair(self, kind: int, x: Rows, y: Rows, **fields: int) -> Rows:
         shapes = [(rows.width, rows.wanted, rows.buffer.copies) for rows in (x, y)]
         _require(shapes[0] == shapes[1], "a sum or product")
         out = self._new(x.width, x)
-        self._emit(kind, x, x=x, y=y, out=out, width=x.width)
+        self._emit(kind, x, x=x, y=y, out=out, width=x.width, **fields)
         return out
 
     def add(self, x: Rows, y: Rows) -> Rows:
         return self._pair(kinds.ADD, x, y)
 
-    def swiglu(self, x: Rows) -> Rows:
-        return self._pair(kinds.SWIGLU, *self.split(x, [x.width // 2] * 2))
+    def scale(self, x: Rows, factor: float) -> Rows:
+        out = self._new(x.width, x)
+        self._emit(kinds.SCALE, x, x=x, out=out, width=x.width, factor=factor)
+        return out
+
+    def swiglu(self, x: Rows, gelu: bool = False) -> Rows:
+        gate, up = self.split(x, [x.width // 2] * 2)
+        return self._pair(kinds.SWIGLU, gate, up, gelu=gelu)
 
     def attention(
         self, q: Rows, k: Rows, v: Rows, shape: Attention, key_end: Rows | None = None
@@ -189,9 +197,9 @@ class Program:
             kv_heads * shape.value_dim,
         )
         _require((q.width, k.width, v.width) == widths and heads % kv_heads == 0, "attention")
-        same = not self.page_bytes or np.array_equal(self.frequencies, shape.frequencies)
-        _require(same and 2 * len(shape.frequencies) <= shape.key_dim and not q.wanted, "RoPE")
-        self.frequencies = shape.frequencies
+        rope, pairs = shape.rope, len(shape.rope.frequencies) if shape.rope else 0
+        _require(2 * pairs <= shape.key_dim and not q.wanted, "RoPE")
+        taken = sum(8 * len(other.frequencies) for other in self.ropes)
         size, value_room = (
             4 if self._weights.bits == 32 else 2,
             pieces(shape.value_dim, TILE) * TILE,
@@ -201,7 +209,9 @@ class Program:
             "kv_heads": kv_heads,
             "key_dim": shape.key_dim,
             "value_dim": shape.value_dim,
-            "pairs": len(shape.frequencies),
+            "pairs": pairs,
+            "rotation_at": self.ropes.setdefault(rope, taken) if rope else 0,
+            "window": shape.window or 2**62,
             "key_end": shared,
             "size": size,
             "page_offset": self.page_bytes,
@@ -212,18 +222,18 @@ class Program:
         self.part_bytes = max(self.part_bytes, heads * fields["part_bytes"])
         self.scratch_bytes = max(self.scratch_bytes, 8 * (shape.key_dim + LANES))
         queries, out = self._new(shape.key_dim, copies=heads), self._new(heads * shape.value_dim)
-        inputs = {"x": q, "y": k, "z": v, "w": key_end or 0, "factor": shape.key_dim**-0.5}
+        inputs = {"x": q, "y": k, "z": v, "w": key_end or 0, "factor": shape.scale}
         self._emit(kinds.REMEMBER, q, out=queries, **inputs, **fields)
         self._emit(kinds.ATTEND, q, x=queries, **fields)
         self._emit(kinds.MERGE, q, out=out, **fields)
         return out
 
     def experts(self, x: Rows, experts: Experts) -> Rows:
-        mixture = experts.mixture
+        mixture, bias = experts.mixture, experts.choice_bias
         count, picks = mixture.experts, mixture.per_token
         sizes = (
             experts.router.rows,
-            experts.choice_bias.rows,
+            bias.rows if bias else count,
             len(experts.gate_up),
             len(experts.down),
         )
@@ -237,7 +247,8 @@ class Program:
             x,
             x=logits,
             out=shares,
-            weight=self._vector(experts.choice_bias),
+            weight=self._vector(bias) if bias else 0,
+            softmax=bias is None,
             groups=mixture.groups,
             kept_groups=mixture.kept_groups,
             normalise=mixture.normalise,

@@ -1,7 +1,7 @@
 """The threads and the cache that a program runs with."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import accumulate, pairwise
 
@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_core.engine import Logits, Segment
-from edgewise_core.errors import UsageError
+from edgewise_core.errors import Notify, UsageError
 from edgewise_xpu_gen.jit import is_cached
 from edgewise_xpu_gen.native.instructions import INSTRUCTION, PAGE, PASS, QUERY_BLOCK, STAGE
 from edgewise_xpu_gen.native.machine import execute
 from edgewise_xpu_gen.native.program import Program, Rows, Weights, aligned
 from edgewise_xpu_gen.native.simd import LANES
-from edgewise_xpu_gen.slots import MAX_TOKENS, rotation
+from edgewise_xpu_gen.slots import MAX_TOKENS
 from edgewise_xpu_gen.weights.layout import Bytes, pieces
 
 
-def compile_kernels(notify: Callable[[str], None]) -> None:
+def compile_kernels(notify: Notify) -> None:
     """Run an empty program, which compiles the kernels or reads them from the cache."""
     if not is_cached(execute):
         notify("Compiling the CPU kernels, once.")
@@ -42,9 +42,9 @@ class NativeRunner:
         self._room = self._parts_bytes = self._scratch_bytes = 0
         self._work = aligned(0)
 
-    def run(self, segments: Sequence[Segment]) -> Logits:
+    def run(self, segments: Sequence[Segment], far: Container[int] = ()) -> Logits:
         with self._lock:
-            run, arrays = self._describe(segments)
+            run, arrays = self._describe(segments, far)
             counters = np.zeros((self._threads + 1, len(self._stages)), np.int64)
             scratch = self._room + self._parts_bytes
 
@@ -62,10 +62,13 @@ class NativeRunner:
                 raise
             return self._output[: run["wanted_rows"][0]]
 
-    def _describe(self, segments: Sequence[Segment]) -> tuple[NDArray[np.void], object]:
+    def _describe(
+        self, segments: Sequence[Segment], far: Container[int]
+    ) -> tuple[NDArray[np.void], object]:
         """The record of a pass, and the arrays that it points into."""
         tokens: list[int] = []
         positions: list[int] = []
+        are_far: list[bool] = []
         lists: list[int] = []
         wanted: list[int] = []
         blocks: list[int] = []
@@ -82,6 +85,7 @@ class NativeRunner:
                         blocks += len(tokens) + first - start, stop - first, page
             tokens += new
             positions += range(start, end)
+            are_far += [slot in far] * len(new)
             wanted += range(len(tokens) - rows, len(tokens))
             lists += [len(pages)] * len(new)
             pages += self._reserve(slot, end)
@@ -93,12 +97,13 @@ class NativeRunner:
         numbers = np.array([number for column in columns for number in column], np.int64)
         at = list(accumulate((8 * len(column) for column in columns), initial=numbers.ctypes.data))
         numbers[2 * len(tokens) : 3 * len(tokens)] = [at[5] + 8 * first for first in lists]
-        turns = np.concatenate(rotation(self._program.frequencies, positions), axis=1)
-        turns = np.concatenate([turns.ravel(), np.zeros(LANES, np.float32)])
+        tables = [part for rope in self._program.ropes for part in rope.table(positions, are_far)]
+        turns = np.concatenate([*tables, np.zeros((len(tokens), LANES), np.float32)], axis=1)
         most_pages = max(positions) // PAGE + 1
         self._make_room(len(tokens), most_pages)
         counts = len(tokens), len(wanted), len(blocks) // 3
-        return np.array([(*counts, *at[:5], turns.ctypes.data, self._room)], PASS), (numbers, turns)
+        record = (*counts, *at[:5], turns.ctypes.data, turns.strides[0], self._room)
+        return np.array([record], PASS), (numbers, turns)
 
     def _reserve(self, slot: int, length: int) -> list[int]:
         pages, count = self._pages.setdefault(slot, []), pieces(length, PAGE)

@@ -15,6 +15,7 @@ import numpy as np
 from edgewise_xpu_gen.model.architectures import decoder
 from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
+from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.ov.runtime import ov
 from edgewise_xpu_gen.weights import layout
 from edgewise_xpu_gen.weights.folder import ConvertedFolder
@@ -23,10 +24,12 @@ Node = Any
 op = ov.opset13
 # Rows unpacked at a time: few enough to stay in the processor's cache.
 _PIECE = 512
+_WINDOW_INPUT = 10
 
 
-def build(model: ConvertedFolder, threads: int) -> Any:
-    """A graph with paged attention, whose tokens may belong to any number of sequences."""
+def build(model: ConvertedFolder, threads: int) -> tuple[Any, list[Rope]]:
+    """A graph with paged attention, whose tokens may belong to any number of sequences, and the
+    RoPEs whose tables it takes as cos.0, sin.0, cos.1 and so on."""
     from openvino._offline_transformations import paged_attention_transformation
 
     _ints.cache_clear()
@@ -37,7 +40,13 @@ def build(model: ConvertedFolder, threads: int) -> Any:
     logits.output(0).set_names({"logits"})
     result = ov.Model([op.result(logits)], graph.sinks, list(graph.inputs.values()))
     paged_attention_transformation(result)
-    return result
+    paged = [n for n in result.get_ordered_ops() if n.get_type_name() == "PagedAttentionExtension"]
+    for node, layer in zip(paged, model.config.layers, strict=True):
+        if layer.window:
+            node.input(_WINDOW_INPUT).replace_source_output(
+                _port(op.constant(np.int32(layer.window)))
+            )
+    return result, graph.ropes
 
 
 # Shared within a graph, because compiling takes time for every node.
@@ -86,18 +95,18 @@ class _Graph:
         self._matrices: dict[str, Node] = {}
         self.sinks: list[Node] = []
         self.inputs: dict[str, Node] = {}
-        for name, shape, kind in (
-            ("input_ids", [-1, -1], np.int64),
-            ("attention_mask", [-1, -1], np.int64),
-            ("beam_idx", [-1], np.int32),
-            ("wanted", [-1], np.int64),
-            # From the host, because a GPU's float16 cannot hold the angles of far positions.
-            ("cos", [-1, 1, -1, model.config.rope_dim], np.float32),
-            ("sin", [-1, 1, -1, model.config.rope_dim], np.float32),
-        ):
+        self.ropes: list[Rope] = []
+        self._input("input_ids", [-1, -1], np.int64)
+        self._input("attention_mask", [-1, -1], np.int64)
+        self._input("beam_idx", [-1], np.int32)
+        self._input("wanted", [-1], np.int64)
+        self._batch = op.gather(op.shape_of(self.inputs["input_ids"]), _ints(0), 0)
+
+    def _input(self, name: str, shape: list[int], kind: type) -> Node:
+        if name not in self.inputs:
             self.inputs[name] = op.parameter(shape, kind, name=name)
             self.inputs[name].output(0).set_names({name})
-        self._batch = op.gather(op.shape_of(self.inputs["input_ids"]), _ints(0), 0)
+        return self.inputs[name]
 
     def _vector(self, weight: Weight) -> Node:
         return op.constant(self._model.vector(weight).reshape(1, 1, -1).copy())
@@ -167,9 +176,12 @@ class _Graph:
     def add(self, x: Node, y: Node) -> Node:
         return op.add(x, y)
 
-    def swiglu(self, x: Node) -> Node:
+    def scale(self, x: Node, factor: float) -> Node:
+        return op.multiply(x, _float(factor))
+
+    def swiglu(self, x: Node, gelu: bool = False) -> Node:
         gate, up = self.split(x, [_width(x) // 2] * 2)
-        return op.multiply(_silu(gate), up)
+        return op.multiply(op.gelu(gate, "tanh") if gelu else _silu(gate), up)
 
     def attention(
         self, q: Node, k: Node, v: Node, shape: Attention, key_end: Node | None = None
@@ -177,26 +189,34 @@ class _Graph:
         def heads(x: Node, count: int) -> Node:
             return op.transpose(_reshape(x, 0, 0, count, _width(x) // count), _ints(0, 2, 1, 3))
 
-        turned = 2 * len(shape.frequencies)
-        q = self._rotate(heads(q, shape.heads), turned)
+        q = self._rotate(heads(q, shape.heads), shape.rope)
         k = heads(k, shape.kv_heads)
         if key_end is not None:
             k = op.concat([k, op.tile(heads(key_end, 1), _ints(1, shape.kv_heads, 1, 1))], -1)
-        k = self._remember(self._rotate(k, turned), shape)
+        k = self._remember(self._rotate(k, shape.rope), shape)
         v = self._remember(heads(v, shape.kv_heads), shape)
         # Paged attention replaces this node, and masks by position.
-        scale = op.constant(np.float32(shape.key_dim**-0.5))
+        scale = op.constant(np.float32(shape.scale))
         mixed = op.scaled_dot_product_attention(q, k, v, _float(0), scale)
         return _reshape(op.transpose(mixed, _ints(0, 2, 1, 3)), 0, 0, shape.heads * shape.value_dim)
 
-    def _rotate(self, x: Node, turned: int) -> Node:
-        width = _width(x)
+    def _rotate(self, x: Node, rope: Rope | None) -> Node:
+        if rope is None:
+            return x
+        width, turned = _width(x), 2 * len(rope.frequencies)
         if width > turned:
-            end = self._rotate(_slice(x, width - turned, width, 3), turned)
+            end = self._rotate(_slice(x, width - turned, width, 3), rope)
             return op.concat([_slice(x, 0, width - turned, 3), end], -1)
         first, second = _slice(x, 0, width // 2, 3), _slice(x, width // 2, 2**63 - 1, 3)
         swapped = op.concat([op.multiply(second, np.float32(-1)), first], -1)
-        return op.add(op.multiply(x, self.inputs["cos"]), op.multiply(swapped, self.inputs["sin"]))
+        if rope not in self.ropes:
+            self.ropes.append(rope)
+        # From the host, because a GPU's float16 cannot hold the angles of far positions.
+        cos, sin = (
+            self._input(f"{name}.{self.ropes.index(rope)}", [-1, 1, -1, turned], np.float32)
+            for name in ("cos", "sin")
+        )
+        return op.add(op.multiply(x, cos), op.multiply(swapped, sin))
 
     def _remember(self, new: Node, shape: Attention) -> Node:
         """All keys or values so far, with one copy for each query head."""
@@ -223,9 +243,13 @@ class _Graph:
         mixture, width = experts.mixture, _width(x)
         count, inner = mixture.experts, mixture.width
         flat = _reshape(x, -1, width)
-        scores = op.sigmoid(self._product(flat, self._matrix(experts.router)))
-        bias = op.constant(self._model.vector(experts.choice_bias)[None].copy())
-        chosen = _top(_keep_groups(op.add(scores, bias), mixture), mixture.per_token)
+        logits = self._product(flat, self._matrix(experts.router))
+        if experts.choice_bias is None:
+            choices = scores = op.softmax(logits, 1)
+        else:
+            scores = op.sigmoid(logits)
+            choices = op.add(scores, self._model.vector(experts.choice_bias)[None].copy())
+        chosen = _top(_keep_groups(choices, mixture), mixture.per_token)
         shares = op.gather_elements(scores, chosen, 1)
         if mixture.normalise:
             total = op.add(op.reduce_sum(shares, _ints(-1), True), np.float32(1e-20))

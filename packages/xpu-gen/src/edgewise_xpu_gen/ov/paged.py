@@ -1,6 +1,6 @@
 """A converted folder on OpenVINO, with a paged cache that any number of sequences share."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,6 @@ import numpy as np
 from edgewise_core.engine import Logits, Segment
 from edgewise_xpu_gen.ov import graph, runtime
 from edgewise_xpu_gen.ov.runtime import ov
-from edgewise_xpu_gen.slots import rotation
 from edgewise_xpu_gen.weights.folder import ConvertedFolder
 from edgewise_xpu_gen.weights.layout import pieces
 
@@ -16,13 +15,12 @@ _CURE = "Free some memory, lower --batch-size, or try another --device or --engi
 
 
 class PagedRunner:
-    def __init__(self, model: ConvertedFolder, device: str, threads: int, precision: str) -> None:
-        self._config = model.config
+    def __init__(self, model: ConvertedFolder, setup: runtime.Setup) -> None:
+        device = setup.device
         with runtime.explained("load the model", _CURE):
-            network = graph.build(model, threads)
-            self.compiled = runtime.compile_model(network, device, threads, precision)
+            network, self._ropes = graph.build(model, setup.threads)
+            self.compiled = runtime.compile_model(network, setup)
             self._request = self.compiled.create_infer_request()
-        self.cache_precision: str = self.compiled.input("key_cache.0").element_type.get_type_name()
         self._context = None if device == "CPU" else runtime.core().get_default_context(device)
         # Tokens in a block of the cache. Each plugin fixes its own.
         self._block = 32 if device == "CPU" else 16
@@ -30,9 +28,10 @@ class PagedRunner:
         self._blocks: dict[int, list[int]] = {}
         self._free: list[int] = []
 
-    def run(self, segments: Sequence[Segment]) -> Logits:
+    def run(self, segments: Sequence[Segment], far: Container[int] = ()) -> Logits:
         ids: list[int] = []
         positions: list[int] = []
+        are_far: list[bool] = []
         wanted: list[int] = []
         blocks: list[int] = []
         begins, block_begins = [0], [0]
@@ -40,23 +39,24 @@ class PagedRunner:
             for slot, tokens, start, rows in segments:
                 ids += tokens
                 positions += range(start, start + len(tokens))
+                are_far += [slot in far] * len(tokens)
                 wanted += range(len(ids) - rows, len(ids))
                 blocks += self._reserve(slot, start + len(tokens))
                 begins.append(len(ids))
                 block_begins.append(len(blocks))
-            cos, sin = rotation(self._config.frequencies, positions)
-            inputs = {
+            inputs: dict[str, Any] = {
                 "input_ids": np.array(ids, np.int64),
                 "position_ids": np.array(positions, np.int64),
                 "wanted": np.array(wanted or [0], np.int64),
-                "cos": np.concatenate([cos, cos], 1)[:, None, None],
-                "sin": np.concatenate([sin, sin], 1)[:, None, None],
                 "past_lens": np.array([segment.start for segment in segments], np.int32),
                 "subsequence_begins": np.array(begins, np.int32),
                 "block_indices": np.array(blocks, np.int32),
                 "block_indices_begins": np.array(block_begins, np.int32),
                 "max_context_len": np.array(max(positions) + 1, np.int32),
             }
+            for index, rope in enumerate(self._ropes):
+                for name, table in zip(("cos", "sin"), rope.table(positions, are_far), strict=True):
+                    inputs[f"{name}.{index}"] = np.concatenate([table, table], 1)[:, None, None]
             # This returns when the device has finished and the logits are on the host.
             output = self._request.infer(inputs, share_inputs=True, share_outputs=True)
         logits: Logits = output[0][0, : len(wanted)]

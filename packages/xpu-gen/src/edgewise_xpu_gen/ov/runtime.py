@@ -5,6 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from edgewise_core.errors import ModelError
@@ -22,7 +23,16 @@ finally:
     if _telemetry:
         sys.modules["openvino_telemetry"] = _telemetry
 
-__all__ = ["compile_model", "core", "explained", "gpu_memory", "intel_gpu", "ov"]
+__all__ = [
+    "Setup",
+    "arithmetic",
+    "compile_model",
+    "core",
+    "explained",
+    "gpu_memory",
+    "intel_gpu",
+    "ov",
+]
 
 
 @functools.cache
@@ -45,14 +55,54 @@ def gpu_memory(device: str) -> int:
     return int(core().get_property(device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
 
 
-def compile_model(model: Any, device: str, threads: int, cache_precision: str) -> Any:
-    settings: dict[str, Any] = {"KV_CACHE_PRECISION": cache_precision}
-    if device == "CPU":
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    """OpenVINO's name for it."""
+    threads: int
+    cache_precision: str
+    activation_group: int
+    """How many inputs of a quantised matrix share the scale of their 8 bits; 0 leaves floats."""
+
+
+def compile_model(model: Any, setup: Setup) -> Any:
+    settings: dict[str, Any] = {
+        "KV_CACHE_PRECISION": setup.cache_precision,
+        # An Arc would take one scale for a whole token, which does ten times the damage.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": setup.activation_group,
+    }
+    if setup.device == "CPU":
         # Otherwise newer processors compute in bfloat16, and others in float32.
-        settings |= {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+        settings |= {"INFERENCE_NUM_THREADS": setup.threads, "INFERENCE_PRECISION_HINT": "f32"}
     else:
         settings |= {"CACHE_DIR": str(cache_folder("openvino") / "compiled")}
-    return core().compile_model(model, device, settings)
+    return core().compile_model(model, setup.device, settings)
+
+
+def arithmetic(compiled: Any) -> dict[str, Any]:
+    """How the compiled model rounds. A plugin heeds KV_CACHE_PRECISION only in the attention that
+    it could fuse, so the cache's type is read from the graph that runs."""
+    caches = {
+        port.element_type.get_type_name()
+        for port in compiled.inputs
+        if port.any_name.startswith(("key_cache.", "value_cache."))
+    }
+    for node in [] if caches else compiled.get_runtime_model().get_ops():
+        if _fact(node, "layerType") in ("MemoryInput", "ReadValue"):
+            users = {_fact(port.get_node(), "layerType") for port in node.output(0).target_inputs}
+            # The CPU's fused attention keeps the state itself, behind a port of another type.
+            asked = compiled.get_property("KV_CACHE_PRECISION").get_type_name()
+            fused = "ScaledDotProductAttention" in users
+            caches.add(asked if fused else _fact(node, "outputPrecisions"))
+    return {
+        "cache_precision": "+".join(sorted(caches)) or None,
+        "precision": compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(),
+        "activation_group": int(compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE")),
+    }
+
+
+def _fact(node: Any, name: str) -> str:
+    return str(node.get_rt_info()[name].astype(str))
 
 
 @contextlib.contextmanager

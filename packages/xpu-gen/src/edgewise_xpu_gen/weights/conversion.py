@@ -1,8 +1,10 @@
 """Writing a converted folder, at a place that the user names or in the cache."""
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,24 +12,21 @@ from pathlib import Path
 
 import numpy as np
 
-from edgewise_core.errors import ModelError, Notify, UsageError
-from edgewise_core.system.files import cache_folder, content_hash, new_folder, staged
-from edgewise_core.system.hub import TEXT_FILES
+from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError, reason, silent
+from edgewise_core.source.checkpoint import Checkpoint
+from edgewise_core.source.record import Record
+from edgewise_core.system.files import cache_folder, new_folder, staged
 from edgewise_core.system.machine import cores
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_xpu_gen import resources
 from edgewise_xpu_gen.model.operations import Weight
-from edgewise_xpu_gen.weights.checkpoint import Checkpoint
-from edgewise_xpu_gen.weights.folder import FORMAT, MANIFEST, WEIGHTS, place, stored_bits
-from edgewise_xpu_gen.weights.kinds import NamedModel
+from edgewise_xpu_gen.weights.folder import FORMAT, MANIFEST, WEIGHTS, place
+from edgewise_xpu_gen.weights.kinds import converted_size, find_model
 from edgewise_xpu_gen.weights.layout import BLOCK_BYTES, TILE
+from edgewise_xpu_gen.weights.tensors import Tensors
 
 # Values quantised at a time by one thread. This, not the model, sets the peak of memory.
 _CHUNK = 2**20
-
-
-def silent(message: str) -> None:
-    pass
 
 
 def check_settings(bits: int | None, threads: int | None) -> None:
@@ -48,26 +47,33 @@ def convert(
     """Quantise a Hugging Face folder or Hub id into `output`, which appears whole or not at all."""
     check_settings(bits, threads)
     target = new_folder(output)
-    source = NamedModel.find(model)
-    if source.kind != "checkpoint":
-        raise UsageError(f"{model} is already converted ({source.kind}). Give the original model.")
-    resources.check_disk(source.converted_size(bits), target)
-    _write(Checkpoint(source.fetch()), target, bits, threads, notify)
+    source, kind = find_model(model)
+    if kind != "checkpoint":
+        raise UsageError(f"{model} is already converted ({kind}). Give the original model.")
+    resources.check_disk(converted_size(source, bits), target)
+    tensors = Tensors(source)
+    record = Record(source.source, {"bits": bits})
+    with staged(target) as folder:
+        _write(source, tensors, folder, bits, threads, notify)
+        record.write(folder)
     return target
 
 
-def cached(source: Path, bits: int, threads: int, notify: Notify) -> Path:
+def cached(source: Checkpoint, bits: int, threads: int, notify: Notify) -> Path:
     """The conversion of `source`, made now if no model with the same content has one."""
-    checkpoint = Checkpoint(source)
-    key = _content_key([*checkpoint.shards, *_text_files(source)], threads)
-    target = cache_folder("xpu-gen") / f"{key[:32]}-{bits}bit-format{FORMAT}"
+    tensors = Tensors(source)
+    target = cache_folder("xpu-gen") / f"{_content_key(source)[:32]}-{bits}bit-format{FORMAT}"
     if not target.exists():
         notify(f"Converting to {bits} bits, once, into {target}")
         try:
-            _write(checkpoint, target, bits, threads, notify)
-        except OSError:
+            with staged(target) as folder:
+                _write(source, tensors, folder, bits, threads, notify)
+        except OSError as error:
             if not target.exists():  # else another process finished first
-                raise
+                raise EdgewiseError(
+                    f"Cannot write the conversion into the cache ({reason(error)}). Set "
+                    "XDG_CACHE_HOME to a folder that you may write, or run xpu-convert."
+                ) from error
     return target
 
 
@@ -78,47 +84,47 @@ def _stamp(files: Sequence[Path]) -> str:
     return hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:32]
 
 
-def _content_key(files: Sequence[Path], threads: int) -> str:
+def _content_key(source: Checkpoint) -> str:
     """A hash of the files, remembered so that 32 GB are not read at every start."""
-    note = cache_folder("xpu-gen") / "hashes" / _stamp(files)
-    if not note.exists():
-        with ThreadPoolExecutor(threads) as pool:
-            hashes = list(pool.map(lambda file: file.name + content_hash([file]), files))
-        with staged(note) as scratch:
-            scratch.write_text(hashlib.sha256(json.dumps(hashes).encode()).hexdigest())
-    return note.read_text()
-
-
-def _text_files(source: Path) -> list[Path]:
-    files = {file for pattern in TEXT_FILES for file in source.glob(pattern) if file.is_file()}
-    return sorted(file for file in files if not file.name.endswith(".index.json"))
+    note = cache_folder("xpu-gen") / "hashes" / _stamp(source.files())
+    with contextlib.suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{64}", key := note.read_text()):
+            return key
+    with contextlib.suppress(OSError), staged(note) as scratch:
+        scratch.write_text(source.content_hash)
+    return source.content_hash
 
 
 def _write(
-    checkpoint: Checkpoint, target: Path, bits: int, threads: int | None, notify: Notify
+    source: Checkpoint,
+    tensors: Tensors,
+    folder: Path,
+    bits: int,
+    threads: int | None,
+    notify: Notify,
 ) -> None:
     from edgewise_xpu_gen.weights.quantise import quantise
 
-    index, size = place(checkpoint.inventory, bits)
-    texts = _text_files(checkpoint.path)
-    resources.check_disk(size + sum(file.stat().st_size for file in texts), target)
-    load_tokenizer(checkpoint.path)  # so that a missing one is found before the long work
+    index, size = place(tensors.inventory, bits)
+    texts = source.text_files()
+    resources.check_disk(size + sum(file.stat().st_size for file in texts), folder)
+    load_tokenizer(source.folder)  # so that a missing one is found before the long work
 
     def chunk(weight: Weight, start: int, stop: int) -> bytes:
-        rows = checkpoint.rows(weight, start, stop)
+        rows = tensors.rows(weight, start, stop)
         try:
             if not np.isfinite(rows).all():
                 raise ValueError("NaN or infinite values")
-            return (quantise(rows, stored_bits(weight, bits)) if weight.columns else rows).tobytes()
+            return (quantise(rows, index[weight.name][1]) if weight.columns else rows).tobytes()
         except ValueError as error:
             raise ModelError(f"{weight.name} has {error}. Download the model again.") from error
 
     threads = threads or cores()
-    with staged(target) as folder, ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         folder.mkdir()
         with (folder / WEIGHTS).open("wb") as file:
             tenths = 0
-            for name, weight in checkpoint.inventory.weights.items():
+            for name, weight in tensors.inventory.weights.items():
                 step = max(1, _CHUNK // TILE // (weight.columns or 1)) * TILE
                 starts = range(0, weight.rows, step)
                 stops = [*starts[1:], weight.rows]
@@ -131,6 +137,6 @@ def _write(
             os.fsync(file.fileno())
         for text in texts:
             shutil.copyfile(text, folder / text.name)
-        config = checkpoint.raw_config
+        config = tensors.raw_config
         manifest = {"format": FORMAT, "bits": bits, "config": config, "weights": index}
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")

@@ -3,6 +3,7 @@
 import functools
 import math
 import mmap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +16,32 @@ from edgewise_xpu_gen.model.config import parse_config
 from edgewise_xpu_gen.model.operations import Weight
 from edgewise_xpu_gen.weights.layout import BLOCK_BYTES, Bytes, Floats, block_shape, pieces
 
-FORMAT = 1
+FORMAT = 2
+"""In format 1, matrices have the usual bits. In format 2, each may have 4 or 8."""
 MANIFEST = "xpu-gen.json"
 WEIGHTS = "weights.bin"
 _ALIGNMENT = 64
 
 
-def stored_bits(weight: Weight, bits: int) -> int:
+def usual_bits(weight: Weight, bits: int) -> int:
     return max(bits, weight.min_bits)
 
 
 def stored_bytes(weight: Weight, bits: int) -> int:
     if weight.columns is None:
         return pieces(4 * weight.rows, _ALIGNMENT) * _ALIGNMENT
-    return math.prod(block_shape(weight.rows, weight.columns, stored_bits(weight, bits)))
+    return math.prod(block_shape(weight.rows, weight.columns, bits))
 
 
-def place(inventory: Inventory, bits: int) -> tuple[dict[str, list[Any]], int]:
+def place(
+    inventory: Inventory, bits: int, chosen: Mapping[str, int] = {}
+) -> tuple[dict[str, list[Any]], int]:
     """Each weight's [offset, bits, rows, columns] in weights.bin, and the size of that file."""
     index, size = {}, 0
     for name, weight in inventory.weights.items():
-        index[name] = [size, stored_bits(weight, bits), weight.rows, weight.columns]
-        size += stored_bytes(weight, bits)
+        own = chosen.get(name, usual_bits(weight, bits))
+        index[name] = [size, own, weight.rows, weight.columns]
+        size += stored_bytes(weight, own)
     return index, size
 
 
@@ -45,10 +50,10 @@ class ConvertedFolder:
 
     def __init__(self, path: Path) -> None:
         manifest = read_json_object(path / MANIFEST)
-        if manifest.get("format") != FORMAT:
+        if manifest.get("format") not in (1, FORMAT):
             raise ModelError(
-                f"{path} has format {manifest.get('format')!r}, and this xpu-gen reads format "
-                f"{FORMAT}. Upgrade xpu-gen, or convert the model again."
+                f"{path} has format {manifest.get('format')!r}, and this xpu-gen reads formats "
+                f"1 to {FORMAT}. Upgrade xpu-gen, or convert the model again."
             )
         damaged = ModelError(
             f"{path} is damaged: {MANIFEST} and {WEIGHTS} do not fit each other. "
@@ -61,10 +66,19 @@ class ConvertedFolder:
         self.bits = bits
         self.config = parse_config(config)
         self.inventory = Inventory(self.config)
-        self._index, self.size = place(self.inventory, bits)
+        stored, routed = manifest.get("weights"), self.inventory.routed
+        if not isinstance(stored, dict):
+            raise damaged
+        chosen = {
+            name: int(entry[1])
+            for name, weight in self.inventory.weights.items()
+            if usual_bits(weight, bits) < 32 and name not in routed
+            if isinstance(entry := stored.get(name), list) and entry[1:2] in ([bits], [8])
+        }
+        self._index, self.size = place(self.inventory, bits, chosen)
         file = path / WEIGHTS
         whole = file.is_file() and file.stat().st_size == self.size
-        if not whole or manifest.get("weights") != self._index:
+        if not whole or stored != self._index:
             raise damaged
 
     @functools.cached_property
@@ -79,8 +93,8 @@ class ConvertedFolder:
         self._map[:: mmap.PAGESIZE].max()
 
     def _bytes(self, weight: Weight) -> Bytes:
-        offset = self._index[weight.name][0]
-        return self._map[offset : offset + stored_bytes(weight, self.bits)]
+        offset, bits, _, _ = self._index[weight.name]
+        return self._map[offset : offset + stored_bytes(weight, bits)]
 
     def vector(self, weight: Weight) -> Floats:
         return self._bytes(weight).view(np.float32)[: weight.rows]
@@ -88,5 +102,5 @@ class ConvertedFolder:
     def blocks(self, weight: Weight) -> tuple[Bytes, int]:
         """A matrix's [tiles, groups, bytes] blocks, and their bits."""
         assert weight.columns is not None
-        bits = stored_bits(weight, self.bits)
+        bits = self._index[weight.name][1]
         return self._bytes(weight).reshape(block_shape(weight.rows, weight.columns, bits)), bits

@@ -1,39 +1,50 @@
-"""Reading a Hugging Face checkpoint, a few rows at a time."""
+"""Reading a Hugging Face checkpoint's tensors, a few rows at a time."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
 import numpy as np
 import safetensors
 
 from edgewise_core.errors import ModelError
-from edgewise_core.system.files import read_json_object
+from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_xpu_gen.model.architectures import Inventory
 from edgewise_xpu_gen.model.config import parse_config
 from edgewise_xpu_gen.model.operations import Weight
 from edgewise_xpu_gen.weights.layout import Floats
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
+# Gemma 3's larger models also see. Their text model is converted alone.
+_TEXT_PART = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_VISION_PART = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
-class Checkpoint:
-    """Opening one checks every tensor's name, shape and type against the config."""
+class _Tensor(NamedTuple):
+    shard: Path
+    key: str
+    shape: list[int]
+    dtype: str
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.raw_config = read_json_object(path / "config.json")
-        layers = parse_config(self.raw_config).layers
-        self.shards = _shards(path)
-        self._tensors: dict[str, tuple[Path, list[int], str]] = {}
-        for shard in self.shards:
+
+class Tensors:
+    """Opening them checks every key of the config, and every tensor's name, shape and type."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.path = checkpoint.folder
+        self.raw_config = dict(checkpoint.config)
+        layers = len(parse_config(self.raw_config, strict=True).layers)
+        self._tensors: dict[str, _Tensor] = {}
+        for shard in checkpoint.shards:
             with _open(shard) as file:
-                for name in file.keys():  # noqa: SIM118
-                    tensor = file.get_slice(name)
-                    self._tensors[name] = shard, tensor.get_shape(), tensor.get_dtype()
+                for key in file.keys():  # noqa: SIM118
+                    if checkpoint.model_type != "gemma3" or not _VISION_PART.match(key):
+                        tensor = file.get_slice(key)
+                        found = _Tensor(shard, key, tensor.get_shape(), tensor.get_dtype())
+                        self._tensors[_TEXT_PART.sub("", key)] = found
         if "lm_head.weight" in self._tensors:
             # As in transformers, a head that was saved is used, whatever the config says.
             self.raw_config["tie_word_embeddings"] = False
@@ -47,7 +58,7 @@ class Checkpoint:
             for name, rows in weight.parts.items():
                 if name not in self._tensors:
                     raise ModelError(f"{self.path} has no tensor {name}. {cure}")
-                _, shape, dtype = self._tensors[name]
+                _, _, shape, dtype = self._tensors[name]
                 expected = [rows] if weight.columns is None else [rows, weight.columns]
                 if shape != expected:
                     raise ModelError(f"Tensor {name} has shape {shape}, not {expected}. {cure}")
@@ -71,30 +82,15 @@ class Checkpoint:
         for name, count in weight.parts.items():
             if low < first + count and first < high:
                 # Opened each time, so that the pages read do not stay in this process.
-                with _open(self._tensors[name][0]) as file:
-                    part = file.get_slice(name)[max(low - first, 0) : min(high - first, count)]
+                shard, key, _, _ = self._tensors[name]
+                with _open(shard) as file:
+                    part = file.get_slice(key)[max(low - first, 0) : min(high - first, count)]
                 parts.append(part.astype(np.float32))
             first += count
         stack: Floats = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if weight.plus:
+            stack += weight.plus
         return stack if weight.order is None else stack[wanted - low]
-
-
-def _shards(path: Path) -> list[Path]:
-    if (single := path / "model.safetensors").is_file():
-        return [single]
-    if (index := path / "model.safetensors.index.json").is_file():
-        names = read_json_object(index).get("weight_map")
-        if not isinstance(names, dict) or not all(
-            isinstance(name, str) and Path(name).name == name for name in names.values()
-        ):
-            raise ModelError(f"{index} must have a weight_map that names files beside it.")
-        return [path / name for name in sorted(set(names.values()))]
-    if shards := sorted(path.glob("*.safetensors")):
-        return shards
-    raise ModelError(
-        f"{path} has no .safetensors weights. Pickled weights (.bin, .pt) are never opened: "
-        "if you trust them, save the model again with transformers' save_pretrained."
-    )
 
 
 @contextlib.contextmanager
