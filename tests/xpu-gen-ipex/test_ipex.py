@@ -8,6 +8,7 @@ import pytest
 import torch
 from ipex_llm.transformers import AutoModelForCausalLM
 
+from edgewise_core import evaluate
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import all_logits, check_engine
@@ -30,7 +31,21 @@ def generator(folder):
 
 
 def test_the_contract(generator):
+    assert generator.engine.facts.rewind
     check_engine(generator.engine, atol=0.15)
+
+
+def test_it_is_evaluated(folder):
+    settings = {"engine": "ipex-llm", "device": "cpu", "bits": 8}
+    results = evaluate(
+        folder, "edgewise_quick", settings=settings, limit=4, workers=1, reference=True
+    )
+    assert results["edgewise"]["model"]["settings"] == {
+        "engine": "ipex-llm",
+        "bits": 8,
+        "cache_precision": "f32",
+    }
+    assert all(0 < task["kl"] < 0.005 for task in results["edgewise"]["reference"].values())
 
 
 def test_it_gives_the_tokens_of_the_original_calls(folder, generator):

@@ -61,7 +61,7 @@ def _explained(doing: str, cure: str) -> Iterator[None]:
 
 class IpexEngine:
     _cache: Any = None
-    _held = 0
+    _held: Sequence[int] = ()
 
     def __init__(
         self,
@@ -100,35 +100,35 @@ class IpexEngine:
         kind = str(self._cache[0][0].dtype).removeprefix("torch.")
         self.cache_precision = kind.replace("float", "f").replace("uint", "u")
         self.facts = replace(self.facts, rewind=True)
-        try:
-            exact = rewind_is_exact(self)
-        except ModelError:  # its caches have other forms for some families
-            exact = False
-        self.facts = replace(self.facts, rewind=exact)
+        self.facts = replace(self.facts, rewind=rewind_is_exact(self, "never wraps"))
 
-    def _past(self, start: int) -> Any:
-        """The cache, cut to `start` positions. Its tensors are views, so nothing is copied."""
-        if start in (0, self._held):
-            return self._cache if start else None
+    def _cut(self, length: int) -> bool:
+        """False if the cache does not hold every position, as when a window has dropped some."""
+        if any(part.shape[2] != len(self._held) for layer in self._cache for part in layer):
+            return False
         if hasattr(self._cache, "crop"):
-            self._cache.crop(start)
-            return self._cache
-        return tuple(tuple(part[:, :, :start] for part in layer) for layer in self._cache)
+            self._cache.crop(length)
+        else:
+            self._cache = tuple(tuple(part[:, :, :length] for part in x) for x in self._cache)
+        return True
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
         import torch
 
         check_tokens(self.facts, tokens, start)
-        end, device = start + len(tokens), self._device
+        whole = [*self._held[:start], *tokens]
+        end, device = len(whole), self._device
         with _explained("run the model", "Try the default engine."), torch.inference_mode():
+            if 0 < start < len(self._held) and not self._cut(start):
+                start = 0
             output = self.model(
-                input_ids=torch.tensor([list(tokens)], device=device),
+                input_ids=torch.tensor([whole[start:]], device=device),
                 attention_mask=torch.ones((1, end), dtype=torch.long, device=device),
                 position_ids=torch.arange(start, end, device=device)[None],
-                past_key_values=self._past(start),
+                past_key_values=self._cache if start else None,
                 use_cache=True,
             )
-            self._cache, self._held = output.past_key_values, end
+            self._cache, self._held = output.past_key_values, whole
             if device == "xpu":
                 torch.xpu.synchronize()
-            return np.asarray(output.logits[0, len(tokens) - rows :].float().cpu().numpy())
+            return np.asarray(output.logits[0, end - start - rows :].float().cpu().numpy())

@@ -44,7 +44,7 @@ class ExportedEngine:
             self._tree_request = self.compiled.create_infer_request()
             if sees:
                 self._embed = runtime.compile_model(model.folder / EMBEDDINGS, setup)
-        self._held = 0
+        self._held: list[int] = []
         rows, vocab_size = self._chain([0, 0], 0, 2).shape
         cached = bool(self._request.query_state())
         self.facts = Facts(
@@ -57,7 +57,7 @@ class ExportedEngine:
         self._axes = self._position_axes() if cached else None
         if self._axes:
             self.facts = replace(self.facts, rewind=True)
-            self.facts = replace(self.facts, rewind=rewind_is_exact(self))
+            self.facts = replace(self.facts, rewind=rewind_is_exact(self, "never wraps"))
         if HIDDEN in self._ports and rows == 2 and tree_is_exact(self) and self._takes_positions():
             # A window counts places in the call, which in a tree are more than the positions.
             windows = [v for k, v in model.text_config.items() if _WINDOW_KEY.fullmatch(k)]
@@ -75,19 +75,29 @@ class ExportedEngine:
         return self._infer(self._tree_request, tokens, 0, rows, depths, mask)
 
     def _chain(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
-        if start and start != self._held:
-            if not (self._axes and start < self._held):
-                raise ModelError(f"This model cannot go on from {start} of {self._held} tokens.")
-            with runtime.explained("cut the cache", _CURE):
-                for state in self._request.query_state():
-                    whole = state.state
-                    kept = np.take(whole.data, np.arange(start), self._axes[state.name])
-                    state.state = ov.Tensor(kept)
-        count, self._held = len(tokens), 0
+        if start > len(self._held):
+            raise ModelError(f"Cannot go on from position {start}: {len(self._held)} are held.")
+        kept = self._held[:start]
+        if 0 < start < len(self._held) and not self._cut(start):
+            for at in range(0, start, _MAX_CALL):
+                self._chain(kept[at : at + _MAX_CALL], at, 0)
+        count, self._held = len(tokens), []
         positions = np.arange(start, start + count)
         logits = self._infer(self._request, tokens, start, range(count - rows, count), positions)
-        self._held = start + count
+        self._held = [*kept, *tokens]
         return logits
+
+    def _cut(self, length: int) -> bool:
+        """False if a state does not hold every position, as when a window has dropped some."""
+        if not self._axes:
+            return False
+        with runtime.explained("cut the cache", _CURE):
+            for state in self._request.query_state():
+                whole, axis = state.state, self._axes[state.name]
+                if whole.shape[axis] != len(self._held):
+                    return False
+                state.state = ov.Tensor(np.take(whole.data, np.arange(length), axis))
+        return True
 
     def _position_axes(self) -> dict[str, int] | None:
         """The axis along which each state grows. None if one does not, as in a recurrent layer."""
