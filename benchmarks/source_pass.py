@@ -24,13 +24,13 @@ if side == "hf":
     )
 else:
     from edgewise_core.evaluation.jobs import run_works
-    from edgewise_core.evaluation.requests import prepare
+    from edgewise_core.evaluation.requests import Rules, prepare
     from edgewise_core.evaluation.source_pass import open_source
     from edgewise_core.evaluation.work import Windows
     from edgewise_core.source.backend import SourceBackend
 
-    runner = open_source(SourceBackend(source), options, print)
-    work = prepare("arc_challenge", instances, runner, Windows(2048, 2048), seed=0)
-    answers = work.answers(run_works(runner, [work], as_reference=True)[work.task])
-    runner.close()
+    model = open_source(SourceBackend(source), options, print)
+    work = prepare("arc_challenge", instances, model, Rules(Windows(2048, 2048)))
+    answers = work.answers(run_works(model, [work], as_reference=True)[0])
+    model.close()
 print(json.dumps({"answers": [a[0] for a in answers], "seconds": time.perf_counter() - started}))

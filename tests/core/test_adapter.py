@@ -82,6 +82,19 @@ def test_an_answer_that_vanishes_into_the_prompt_is_named(both):
         ask(both[0], "loglikelihood", ("Look at th", "e"))
 
 
+@pytest.mark.parametrize("as_id", [False, True])
+def test_the_think_end_token(both, as_id, monkeypatch):
+    ours, theirs = both
+    asked = ("The water", {"until": [], "max_gen_toks": 20})
+    (free,) = ask(theirs, "generate_until", asked)
+    prompt = theirs.tok_batch_encode(["The water"])[0]
+    ids = theirs.model.generate(prompt, max_new_tokens=12, do_sample=False)[0, -8:].tolist()
+    end = ids[0] if as_id else next(letter for letter in free[4:] if letter != "\ufffd")
+    monkeypatch.setattr(theirs, "think_end_token", end)
+    monkeypatch.setattr(ours, "_think_end", str(end))
+    assert ask(ours, "generate_until", asked) == ask(theirs, "generate_until", asked) != [free]
+
+
 def test_requests_on_which_the_hf_backend_raises(fake):
     assert ask(fake, "loglikelihood", ("a", ""), ("", "")) == [(0.0, True)] * 2
     blank, empty = ask(fake, "loglikelihood", (" ", "Paris"), ("", " Paris"))

@@ -20,7 +20,7 @@ def test_a_run_writes_the_results_and_keeps_the_earlier_file(tmp_path):
     results, ours = done.results, done.results["edgewise"]
     assert ast.literal_eval(done.stdout) == results["results"]
     assert [path.read_text() for path in tmp_path.glob("results-*.json")] == ['"earlier"']
-    assert (ours["format"], ours["window"], ours["resumed_units"]) == (1, 64, 0)
+    assert (ours["format"], ours["window"], ours["resumed_units"]) == (2, 64, 0)
     assert (results["n-shot"][tasks[1]], results["versions"][tasks[1]]) == (0, 1.0)
     assert ours["options"]["apply_chat_template"] is False
     samples = results["samples"]["edgewise_quick_choice"]

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from edgewise_core.cli.main import edgewise
-from edgewise_core.results import charts, verdict
+from edgewise_core.results import charts, file, schema, verdict
 
 FIXTURES = Path(__file__).parent / "fixtures"
 INT4, INT8 = (FIXTURES / f"results-1-int{bits}.json" for bits in (4, 8))
@@ -63,7 +64,7 @@ def test_damage_anywhere_gives_tables_or_one_message(tmp_path, monkeypatch):
         (["edgewise", "model", "size_mb"], "82", "$.edgewise.model.size_mb"),
         (["edgewise", "truncated"], {}, "`truncated` lacks edgewise_quick_choice"),
         (["group_subtasks", "edgewise_quick"], ["edgewise_quick"], "holds itself"),
-        (["edgewise", "format"], 2, "Upgrade"),
+        (["edgewise", "format"], 3, "Upgrade"),
         (["edgewise"], GONE, "not a results file"),
     ],
 )
@@ -84,15 +85,77 @@ def test_results_of_format_1_open(tmp_path):
     assert ["edgewise_quick_choice", "acc", "(source)", "0.7250"] in rows
 
 
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("results-*.json")), ids=lambda path: path.stem
+)
+def test_stored_results_are_read_whole(path):
+    stored = json.loads(path.read_text())
+    again = schema.as_json(file.read(path))
+    for key in "format", "options":  # which gain what format 2 added
+        old, new = stored["edgewise"].pop(key), again["edgewise"].pop(key)
+    assert old.items() <= new.items()
+    assert again == stored
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "words"),
+    [
+        (["metric_list", 0, "ignore_case"], True, "other rules (metric_list)"),
+        (["filter_list"], [{"name": "none", "filter": [{"function": "regex"}]}], "(filter_list)"),
+        (["process_results"], "def score(doc, results): ...", "(process_results)"),
+    ],
+)
+def test_runs_that_were_scored_by_other_rules_are_refused(tmp_path, path, value, words):
+    odd = changed(json.loads(INT4.read_text()), ["configs", "edgewise_quick_choice", *path], value)
+    (tmp_path / "odd.json").write_text(json.dumps(odd))
+    done = compare(INT8, tmp_path / "odd.json")
+    assert done.exit_code == 2
+    assert words in done.output
+
+
+def test_the_order_of_metrics_and_a_functions_address_are_no_rules(tmp_path):
+    for name, address in ("a", "0x7f01"), ("b", "0x7f02"):
+        results = json.loads(INT4.read_text())
+        config = results["configs"]["edgewise_quick_choice"]
+        config["filter_list"] = [{"filter_fn": f"<function first at {address}>"}]
+        config["metric_list"].sort(key=str, reverse=name == "a")
+        (tmp_path / f"{name}.json").write_text(json.dumps(results))
+    assert compare(tmp_path / "a.json", tmp_path / "b.json").exit_code == 0
+
+
+def test_the_report_names_no_local_folder(tmp_path):
+    for name in "ab":
+        results = json.loads(INT4.read_text())
+        ours = results["edgewise"]
+        ours["model"]["path"] = "/home/ann/hush hush/int4/config.json"
+        ours["model"]["notices"] = [
+            "/home/ann/hush hush/int4/lora.mnn is left out.",
+            r"See C:\ann\x.bin",
+        ]
+        ours["model"]["settings"]["tmp_path"] = f"/var/ann/{name}"
+        ours["reference_model"] |= {"name": "ann/smol", "path": "/home/ann/smol"}
+        (tmp_path / "ann" / name).mkdir(parents=True)
+        (tmp_path / "ann" / name / "results.json").write_text(json.dumps(results))
+    compare(*sorted(tmp_path.glob("ann/*/results.json")), "--report", tmp_path / "r.html")
+    page = re.sub('src="data:[^"]*"', "", (tmp_path / "r.html").read_text())
+    assert not re.search(r"\bann\b|hush", page)
+    for words in (
+        "Model: int4<",
+        "Source: smol<",
+        "a/results.json",
+        "lora.mnn is left",
+        "tokens/s",
+    ):
+        assert words in page
+
+
 def test_distances_are_pooled_over_tokens_and_not_over_tasks():
-    tasks = {
-        "a": {"positions": 1, "kl": 4, "top1": 0, "ppl_ratio": 16},
-        "b": {"positions": 3, "kl": 0, "top1": 1, "ppl_ratio": 1},
-        "generates": {"positions": 0, "kl": None, "top1": None, "ppl_ratio": None},
-    }
-    far = verdict.distance(
-        {"n-samples": tasks, "edgewise": {"reference": {**tasks, "group": tasks["a"]}}}
-    )
+    results = file.read(INT4)
+    a, b = results.edgewise.reference.values()
+    a.positions, a.kl, a.top1, a.ppl_ratio = 1, 4, 0, 16
+    b.positions, b.kl, b.top1, b.ppl_ratio = 3, 0, 1, 1
+    results.edgewise.reference["edgewise_quick"] = a
+    far = verdict.distance(results)
     assert (far.kl, far.top1, far.ppl_ratio) == pytest.approx((1, 0.75, 2))
 
 

@@ -144,7 +144,7 @@ def test_any_change_prevents_reuse(tmp_path, monkeypatch):
         with EdgewiseLM(FakeBackend(model), **{"workers": 1, "threads": 1, **options}) as lm:
             ask(lm, "loglikelihood", (text, " d"))
             ask(lm, "generate_until", (text, {"max_gen_toks": 2, "temperature": 1}))
-            return lm._runner.totals.resumed_units
+            return lm._remote.totals.resumed_units
 
     assert [reused(), reused(), reused(workers=2), reused(fresh=True)] == [0, 2, 2, 0]
     assert [reused("abd"), reused(threads=2), reused(max_length=3), reused(seed=5)] == [0, 0, 0, 1]

@@ -48,6 +48,6 @@ def test_only_a_worker_that_does_nothing_is_given_up():
 
 
 def test_a_worker_that_spins_is_given_up():
-    spin = "from edgewise_core.workers.process import cpu_limit\nwith cpu_limit(0.1):\n  while 1: 0"
+    spin = "from edgewise_core.workers.process import allow_cpu\nallow_cpu(0.1)\nwhile True: pass"
     with contextlib.closing(Process()) as worker, pytest.raises(WorkerDiedError, match="stuck"):
         worker.call(exec, spin)

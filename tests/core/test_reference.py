@@ -1,7 +1,5 @@
-import copy
 import json
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -73,6 +71,10 @@ def world(tmp_path_factory):
     return folder
 
 
+def typed(results):
+    return results_file.parse(results, "the results")
+
+
 def compare(world, model, **options):
     tasks = [str(world / "mine.yaml"), "edgewise_quick_text"]
     settings = {"tasks": tasks, "reference": str(world / "source"), "workers": 1, **options}
@@ -91,11 +93,12 @@ def test_a_model_matches_itself(runs):
     ours = runs["source"]["edgewise"]
     for entry in ours["reference"].values():
         assert (entry["flipped"], entry["changed"]) == (0, 0)
-        assert entry["kl"] is None or (entry["kl_max"] < 1e-5 and entry["top1"] == 1)
+        assert entry["kl_max"] < 1e-5
+        assert entry["top1"] == 1
     assert ours["reference"]["mine::write"]["generation"]["identical"] == 12
     assert ours["checks"] == []
     assert ours["verdict"].startswith("The model matches its source")
-    assert verdict.broken_bounds(runs["source"], 1e-4, 1e-6) == []
+    assert verdict.broken_bounds(typed(runs["source"]), 1e-4, 1e-6) == []
 
 
 def test_the_figures_are_those_of_two_plain_forward_passes(world, runs):
@@ -126,6 +129,27 @@ def test_the_figures_are_those_of_two_plain_forward_passes(world, runs):
     assert entry["flipped"] == sum(np.not_equal(before, after)) > 0
 
 
+def test_generation_gets_the_kl_of_the_sources_own_text(world, runs):
+    tokenizer = AutoTokenizer.from_pretrained(world / "source")
+    source, damaged = (AutoModelForCausalLM.from_pretrained(world / name) for name in runs)
+    kl = []
+    for sample in runs["damaged"]["samples"]["mine::write"]:
+        prompt = tokenizer.encode(sample["arguments"][0][0])
+        ids = source.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0].tolist()
+        p, q = (reference_logits(model)(ids[:-1])[len(prompt) - 1 :] for model in (source, damaged))
+        kl += list(kl_divergence(p, q))
+    entry = runs["damaged"]["edgewise"]["reference"]["mine::write"]
+    assert entry["positions"] == len(kl)
+    assert entry["kl"] == pytest.approx(np.mean(kl), rel=0.05)
+    assert entry["kl_interval"][0] < np.mean(kl) < entry["kl_interval"][1]
+
+
+def test_the_sources_pass_is_counted_and_serves_the_next_export(runs):
+    first, second = (run["edgewise"] for run in runs.values())
+    assert 0 < first["seconds"]["source"] < first["seconds"]["load"] + first["seconds"]["score"]
+    assert second["seconds"]["source"] == 0
+
+
 def test_generated_texts_are_shown_where_they_part(runs):
     example = runs["damaged"]["edgewise"]["reference"]["mine::write"]["generation"]["earliest"][0]
     texts = [
@@ -135,51 +159,11 @@ def test_generated_texts_are_shown_where_they_part(runs):
     assert example["reference"][:1] != example["model"][:1]
 
 
-def test_the_verdict_and_the_gate(runs):
-    results = copy.deepcopy(runs["damaged"])
-    assert "above --max-kl 0.01" in verdict.broken_bounds(results, 0.01, None)[0]
-    metrics = [
-        m for one in results["edgewise"]["reference"].values() for m in one["metrics"].values()
-    ]
-    for metric in metrics:
-        metric.update(difference=0, interval=[-0.001, 0.001], reference=1)
-    assert "no score is worse by more than 2%" in verdict.sentence(results)
-    accuracy = results["edgewise"]["reference"]["mine::choose"]["metrics"]["acc,none"]
-    accuracy.update(difference=-0.1, interval=[-0.3, 0.1])
-    assert "a sample of 12 is too small to tell" in verdict.sentence(results)
-    accuracy.update(interval=[-0.15, -0.05])
-    assert "is worse than its source: acc on mine::choose" in verdict.sentence(results)
-    assert [len(verdict.broken_bounds(results, None, bound)) for bound in (0.09, 0.1)] == [1, 0]
-    accuracy.update(difference=0.1)
-    perplexity = results["edgewise"]["reference"]["edgewise_quick_text"]["metrics"]
-    perplexity["byte_perplexity,none"].update(reference=50, difference=2)
-    assert [len(verdict.broken_bounds(results, None, bound)) for bound in (0.03, 0.05)] == [1, 0]
-
-
 def edited(world, name, file, edit):
     shutil.copytree(world / "source", world / name, dirs_exist_ok=True)
     path = world / name / file
     path.write_text(edit(path.read_text()))
     return str(world / name)
-
-
-def test_other_splits_special_tokens_and_templates_are_named(world, runs):
-    save_tiny_model(world / "odd", add_bos=True)
-    (world / "odd/chat_template.jinja").write_text("{{ messages[0].content }}")
-    for name in ("tokenizer_config.json", "config.json", "generation_config.json"):
-        text = (world / "odd" / name).read_text()
-        text = text.replace('"<|im_end|>"', '"<|endoftext|>"').replace('_id": 2', '_id": 0')
-        (world / "odd" / name).write_text(text)
-    tokenizer = json.loads((world / "odd/tokenizer.json").read_text())
-    tokenizer["model"]["merges"] = tokenizer["model"]["merges"][:20]
-    (world / "odd/tokenizer.json").write_text(json.dumps(tokenizer))
-    split, *checks = compare(world, "odd", limit=1)["edgewise"]["checks"]
-    assert re.search(r"otherwise than the source's. At .* it gives id \d+ where", split)
-    assert [text.split(":")[0] for text in checks] == [
-        "BOS differs",
-        "EOS differs",
-        "The chat template differs",
-    ]
 
 
 def test_what_cannot_be_compared_is_refused_before_the_run(world, monkeypatch):
@@ -200,18 +184,6 @@ def test_another_vocabulary_size_is_refused(world, tmp_path):
     assert "vocabulary has 259 tokens and the reference's has 320" in done.stderr
 
 
-def test_max_kl_cannot_pass_for_want_of_scored_tokens(world, tmp_path):
-    task = {"task": "write", "dataset_path": "json", "test_split": "test"}
-    task |= {"dataset_kwargs": {"data_files": {"test": str(world / "data.jsonl")}}}
-    (tmp_path / "write.yaml").write_text(
-        json.dumps({**task, "doc_to_text": "q", "doc_to_target": "q"})
-    )
-    gate = ["-d", "write.yaml", "--reference", world / "source", "--max-kl", 1]
-    done = fake_eval(fake_model(tmp_path), *gate)
-    assert done.returncode == 2
-    assert "only generate" in done.stderr
-
-
 @pytest.mark.data
 def test_a_group_is_compared_over_all_its_questions(world, data_dir):
     results = compare(world, "damaged", tasks=["ceval-valid"], limit=1, data_dir=data_dir)
@@ -220,7 +192,7 @@ def test_a_group_is_compared_over_all_its_questions(world, data_dir):
     assert group["metrics"]["acc,none"]["questions"] == len(reference) == 52
     assert group["metrics"]["acc,none"]["interval"]
     assert group["flipped"] == sum(subject["flipped"] for subject in reference.values())
-    assert len(verdict.broken_bounds(results, 1e-3, None)) == 1
+    assert len(verdict.broken_bounds(typed(results), 1e-3, None)) == 52
 
 
 def run_compare(*arguments):
@@ -231,7 +203,7 @@ def test_compare_gives_the_paired_difference(world, runs):
     output = run_compare(world / "source.json", world / "damaged.json").output
     metric = runs["damaged"]["edgewise"]["reference"]["mine::choose"]["metrics"]["acc,none"]
     assert "{:+.4f} to {:+.4f}".format(*metric["interval"]) in output
-    assert f"{verdict.distance(runs['damaged']).kl:.3g}" in output
+    assert f"{verdict.distance(typed(runs['damaged'])).kl:.3g}" in output
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from edgewise_core.cursor import Cursor
 from edgewise_core.engine import LOGITS_BYTES, Facts
 from edgewise_core.errors import ModelError
 from edgewise_core.probes import rewind_is_exact, tree_is_exact
-from edgewise_core.scoring.plan import Request, plan
+from edgewise_core.scoring.plan import Query, plan
 from edgewise_core.scoring.walk import Walker
 from edgewise_core.testing import FakeEngine, check_engine
 
@@ -30,7 +30,7 @@ def fake(**kind):
 
 
 def request(tokens, scored):
-    return Request(np.array(tokens, np.int32), scored)
+    return Query(np.array(tokens, np.int32), scored)
 
 
 @st.composite
@@ -92,7 +92,7 @@ def test_no_call_asks_for_more_than_a_chunk_of_logits():
         facts = Facts(vocab_size=49152)
 
         def forward(self, tokens, start, rows):
-            return np.empty((rows, 0), np.float32)
+            return np.broadcast_to(np.float32(0), (rows, 49152))
 
     sizes = [len(block) for block in Cursor(Counting()).feed([0] * 8192, 0, 8192)]
     assert sum(sizes) == 8192

@@ -59,7 +59,7 @@ def test_from_python(models, tmp_path):
         ask(model, "Is it <image> or <image>?", [one, two])
         ask(model, "Is it <image> or <image>?", [two, one])
         ask(model, "<image><image>", [one, one])
-        assert model._runner.totals.pictures_encoded == 2
+        assert model._remote.totals.pictures_encoded == 2
 
         for text, images, message in [
             ("<image>" * 8, [one] * 8, "tokens and the window is 128"),

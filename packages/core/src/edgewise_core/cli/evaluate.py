@@ -24,9 +24,7 @@ def evaluate(model: str | None, settings: dict[str, Any], **values: Any) -> None
     if model is None:
         model, values["tasks"] = _model_among(list(values["tasks"]))
     options = Options.take(values)
-    from edgewise_core.results.summary import summary
-
-    run(backend_for(model, settings, options), options, piped=summary)
+    run(backend_for(model, settings, options), options)
 
 
 def _model_among(words: list[str]) -> tuple[str, list[str]]:

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import hashlib
-import io
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -15,13 +15,15 @@ import numpy as np
 from tqdm import tqdm
 
 from edgewise_core.engine import Facts
-from edgewise_core.errors import EdgewiseError
+from edgewise_core.errors import EdgewiseError, Notify
 from edgewise_core.evaluation.journal import Journal
 from edgewise_core.evaluation.work import Outcome, Work
-from edgewise_core.scoring.plan import Request, group, plan
+from edgewise_core.scoring.plan import Query, group, plan
 from edgewise_core.workers import host
 from edgewise_core.workers.pool import JobError
-from edgewise_core.workers.remote import Runner, code_hash
+from edgewise_core.workers.remote import RemoteModel
+
+_LOG_SECONDS = 30
 
 
 @dataclass(slots=True)
@@ -40,32 +42,37 @@ class _Job:
 
 
 def run_works(
-    runner: Runner,
+    model: RemoteModel,
     works: Sequence[Work],
     *,
     as_reference: bool = False,
-    reference: Mapping[str, Outcome] | None = None,
+    reference: Sequence[Outcome] | None = None,
     progress: bool = True,
-) -> dict[str, Outcome]:
-    facts, share = runner.description.facts, runner.share
-    jobs: list[_Job] = []
-    for work in works:
-        source = reference[work.task] if reference else None
-        jobs += _scoring_jobs(work, facts, share, as_reference, source)
-        jobs += _generation_jobs(work, facts, share)
-    with contextlib.closing(Journal(runner.notify)) as journal:
-        payloads = _complete(runner, jobs, journal, progress, as_reference)
+) -> list[Outcome]:
+    """An outcome for each work. `reference` has the source's, from a call with `as_reference`."""
+    facts, share = model.description.facts, model.share
+    sources: Sequence[Outcome | None] = reference or [None for _ in works]
+    planned = [
+        (
+            list(_scoring_jobs(work, facts, share, as_reference, source)),
+            list(_writing_jobs(work, facts, share, as_reference, source)),
+        )
+        for work, source in zip(works, sources, strict=True)
+    ]
+    jobs = [job for scoring, writing in planned for job in scoring + writing]
+    with contextlib.closing(Journal(model.notify)) as journal:
+        payloads = _complete(model, jobs, journal, progress, as_reference)
 
-    outcomes = {w.task: Outcome(np.zeros(0, host.ROW), [""] * len(w.prompts)) for w in works}
-    for job in jobs:
-        outcome, payload = outcomes[job.work.task], payloads[job.digest]
-        if isinstance(job.places, int):
-            outcome.texts[job.places] = json.loads(payload)
-            continue
-        rows = np.load(io.BytesIO(payload), allow_pickle=False)
-        if not len(outcome.rows):
-            outcome.rows = np.zeros(job.work.offsets()[-1], rows.dtype)
-        outcome.rows[job.places] = rows
+    outcomes = []
+    for work, (scoring, writing) in zip(works, planned, strict=True):
+        written = {job.places: host.read_written(payloads[job.digest]) for job in writing}
+        outcome = Outcome(written=[written[index] for index in range(len(written))])
+        for job in scoring:
+            rows = host.read_rows(payloads[job.digest])
+            if not len(outcome.rows):
+                outcome.rows = np.zeros(work.offsets()[-1], rows.dtype)
+            outcome.rows[job.places] = rows
+        outcomes.append(outcome)
     return outcomes
 
 
@@ -85,80 +92,102 @@ def _scoring_jobs(
     work: Work, facts: Facts, share: bool, as_reference: bool, reference: Outcome | None
 ) -> Iterable[_Job]:
     spans = list(pairwise(work.offsets()))
-    for unit, members in plan(work.requests, facts, share=share):
+    for unit, members in plan(work.queries, facts, share=share):
         places = np.concatenate([np.arange(*spans[index]) for index in members])
         sketches = None if reference is None else reference.rows["sketch"][places]
-        owners = [work.request_owners[index] for index in members]
+        owners = [work.query_owners[index] for index in members]
         call = (host.score, unit, as_reference, sketches)
         yield _job(work, owners, share, call, places, len(unit.tokens))
 
 
-def _generation_jobs(work: Work, facts: Facts, share: bool) -> Iterable[_Job]:
-    # Prompts share stems just as requests that score one more token do.
-    stand_ins = [Request(np.pad(prompt.tokens, (0, 1)), 1) for prompt in work.prompts]
+def _writing_jobs(
+    work: Work, facts: Facts, share: bool, as_reference: bool, reference: Outcome | None
+) -> Iterable[_Job]:
+    # Prompts share stems just as queries that score one more token do.
+    stand_ins = [Query(np.pad(one.tokens, (0, 1)), 1) for one in work.completions]
     for stem, members in group(stand_ins, facts):
         stem = stem if share else ()
         for index in members:
-            prompt = work.prompts[index]
-            tokens = len(prompt.tokens) - sum(map(len, stem)) + prompt.budget
-            call = (host.continue_prompt, stem, prompt)
-            yield _job(work, [work.prompt_owners[index]], share, call, index, tokens)
+            asked, source = work.completions[index], None
+            if reference is not None:
+                # As far as the model has room for it, and the same padding of its vocabulary.
+                source = reference.written[index].rows[: asked.budget]
+                source = source[np.logical_and.accumulate(source["token"] < facts.vocab_size)]
+            tokens = len(asked.tokens) - sum(map(len, stem)) + asked.budget
+            call = (host.complete, stem, asked, as_reference, source)
+            yield _job(work, [work.completion_owners[index]], share, call, index, tokens)
 
 
 def _complete(
-    runner: Runner, jobs: list[_Job], journal: Journal, progress: bool, as_reference: bool
+    model: RemoteModel, jobs: list[_Job], journal: Journal, progress: bool, as_reference: bool
 ) -> dict[bytes, bytes]:
     distinct = {job.digest: job for job in jobs}
     label = "Source" if as_reference else "Model"
     # Only one thread repeats bit for bit. How many more there are depends on free memory,
     # and must not cost a resumed run its work, nor anyone the source's float32 pass.
-    single_thread = as_reference or runner.threads == 1
-    model = [runner.content_hash, runner.description.behaviour()]
-    identity = _digest([model, code_hash(runner.backend), single_thread])
+    single_thread = as_reference or model.threads == 1
+    identity = _digest([model.content_hash, model.description.behaviour(), single_thread])
 
-    def key(job: _Job, hardware: str) -> bytes:
-        return hashlib.sha256(identity + hardware.encode() + job.digest).digest()
+    def key(job: _Job, hardware: str, build: str) -> bytes:
+        return hashlib.sha256(identity + f"{hardware} {build}".encode() + job.digest).digest()
 
     payloads = {
         digest: payload
-        for hardware in ([] if runner.fresh else runner.hardware())
+        for platform in ([] if model.fresh else model.platforms())
         for digest, job in distinct.items()
-        if (payload := journal.get(key(job, hardware))) is not None
+        if (payload := journal.get(key(job, *platform))) is not None
     }
-    runner.totals.units += len(distinct)
-    runner.totals.resumed_units += len(payloads)
+    model.totals.units += len(distinct)
+    model.totals.resumed_units += len(payloads)
     if payloads:
-        runner.notify(f"{label}: reusing {len(payloads)} of {len(distinct)} units of work.")
+        model.notify(f"{label}: reusing {len(payloads)} of {len(distinct)} units of work.")
     todo = [job for digest, job in distinct.items() if digest not in payloads]
     if not todo:
         return payloads
-    pool = runner.start()
-    with tqdm(
-        desc=label,
-        total=sum(job.tokens for job in todo),
-        unit="tok",
-        unit_scale=True,
-        smoothing=0.02,
-        leave=False,
-        disable=not progress,
-        **({} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 30, "delay": 30}),
-    ) as bar:
-        try:
+    pool = model.start()
+    pool.ready()
+    started = time.perf_counter()
+    total = sum(job.tokens for job in todo)
+    try:
+        with _progress(label, total, model.notify if progress else None) as advance:
             for index, reply in pool.map(host.perform, [job.args for job in todo]):
+                model.files.check_not_overwritten()
                 job = todo[index]
                 payloads[job.digest] = reply.payload
-                journal.put(key(job, reply.hardware), reply.payload)
-                for message in set(reply.notices) - runner.totals.notices:
-                    runner.notify(message)
-                runner.totals.add(reply)
-                bar.update(job.tokens)
-        except JobError as error:
-            raise _named(todo[error.index], error.cause) from error.cause
-        finally:
-            bar.close()
-            while pool.losses:
-                runner.notify(pool.losses.pop(0))
+                journal.put(key(job, reply.hardware, reply.build), reply.payload)
+                for message in set(reply.notices) - model.totals.notices:
+                    model.notify(message)
+                model.totals.add(reply)
+                advance(job.tokens)
+    except JobError as error:
+        raise _named(todo[error.index], error.cause) from error.cause
+    finally:
+        model.totals.seconds += time.perf_counter() - started
+        while pool.losses:
+            model.notify(pool.losses.pop(0))
     return payloads
+
+
+@contextlib.contextmanager
+def _progress(label: str, total: int, notify: Notify | None) -> Iterator[Callable[[int], object]]:
+    """A bar on a terminal. A log gets a whole line now and then."""
+    if notify and sys.stderr.isatty():
+        with tqdm(
+            desc=label, total=total, unit="tok", unit_scale=True, smoothing=0.02, leave=False
+        ) as bar:
+            yield bar.update
+        return
+    done = 0
+    started = told = time.monotonic()
+
+    def advance(tokens: int) -> None:
+        nonlocal done, told
+        done += tokens
+        if notify and (now := time.monotonic()) > told + _LOG_SECONDS:
+            told = now
+            notify(tqdm.format_meter(done, total, now - started, 0, label, unit="tok"))
+
+    yield advance
 
 
 def _digest(value: Any) -> bytes:

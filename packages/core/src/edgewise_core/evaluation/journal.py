@@ -4,9 +4,10 @@ import contextlib
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from edgewise_core.errors import Notify, reason
 from edgewise_core.system.files import cache_folder
 
 FORMAT = 1
@@ -17,7 +18,7 @@ class Journal:
     """It only ever saves time, so when it fails the run says so once and goes on without it."""
 
     def __init__(
-        self, notify: Callable[[str], None], path: Path | None = None, max_bytes: int = MAX_BYTES
+        self, notify: Notify, path: Path | None = None, max_bytes: int = MAX_BYTES
     ) -> None:
         self._path = path or cache_folder("journal") / f"units-{FORMAT}.sqlite"
         self._notify = notify
@@ -86,6 +87,6 @@ class Journal:
                 self._db.close()
             self._db = None
             self._notify(
-                f"The journal {self._path} cannot be used ({error}), so this run could not be "
-                "resumed. Free some space, or run `edgewise cache --clear`."
+                f"The journal {self._path} cannot be used ({reason(error)}), so this run could "
+                "not be resumed. Free some space, or run `edgewise cache --clear`."
             )

@@ -1,52 +1,87 @@
 """The steps that --reference adds to a run."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from edgewise_core.backend import Backend
-from edgewise_core.errors import UsageError
-from edgewise_core.evaluation.checks import check_against_source
-from edgewise_core.evaluation.damage import assess
+from edgewise_core.errors import Notify
+from edgewise_core.evaluation.checks import Checks, Finding
 from edgewise_core.evaluation.options import Options
+from edgewise_core.evaluation.requests import CHAT_DATE, Rules, prepare, texts_of
 from edgewise_core.evaluation.source_pass import open_source, run_source
-from edgewise_core.evaluation.work import Outcome, Work
-from edgewise_core.results import verdict
-from edgewise_core.results.file import Results, plain
+from edgewise_core.evaluation.work import Instance, Outcome, Work
 from edgewise_core.source.backend import source_of
 from edgewise_core.tokenizer_files import load_tokenizer
-from edgewise_core.workers.remote import Runner
+from edgewise_core.workers.remote import RemoteModel
 
 
 class Reference:
-    def __init__(self, backend: Backend, options: Options, notify: Callable[[str], None]) -> None:
-        self._options, self._notify = options, notify
-        self._backend = source_of(backend, options.reference)
-        self._runner = open_source(self._backend, options, notify)
-        self._tokenizer = load_tokenizer(self._backend.path)
-        self._findings: list[str] = []
-        self.outcomes: dict[str, Outcome] = {}
+    """The source model, which is asked with its own template and tokenizer."""
 
-    def run(self, model: Runner, works: Sequence[Work]) -> None:
-        if self._options.max_kl is not None and not any(work.requests for work in works):
-            raise UsageError(
-                "--max-kl needs a task that scores text, and these only generate. Add one, such "
-                "as edgewise_quick."
-            )
-        vocab_size = self._backend.vocab_size
-        self._findings = check_against_source(model, works, self._tokenizer, vocab_size)
-        for finding in self._findings:
-            self._notify(finding)
-        self.outcomes = run_source(self._runner, model, works, self._notify)
+    def __init__(self, backend: Backend, options: Options, notify: Notify) -> None:
+        self._variables, self._notify = options.chat_template_args, notify
+        self.backend = source_of(backend, options.reference)
+        self.model = open_source(self.backend, options, notify)
+        self.tokenizer = load_tokenizer(self.backend.path)
+        chat = self.tokenizer.chat
+        self.chat = chat and chat.given(self._variables, CHAT_DATE)
+        self.findings: list[Finding] = []
+        self.outcomes: list[Outcome] = []
+        """For each work, with a row for each token that the model will be scored on."""
+        self.answers: list[list[Any]] = []
 
-    def add_to(
+    def run(
         self,
-        results: Results,
-        source: Results,
+        model: RemoteModel,
         works: Sequence[Work],
-        outcomes: Mapping[str, Outcome],
+        instances: Sequence[Sequence[Instance]],
+        rules: Rules,
     ) -> None:
-        ours = results["edgewise"]
-        assessed = assess(results, source, works, outcomes, self.outcomes, self._tokenizer)
-        ours["reference"] = plain(assessed)
-        ours["reference_model"] = plain({"name": self._backend.name, **self._runner.summary()})
-        ours["checks"] = self._findings
-        ours["verdict"] = verdict.sentence(results)
+        """`instances` are each work's, but from the source's template if `rules` has one."""
+        checks = Checks(model, self.tokenizer, self._variables)
+        texts = [texts_of(one, "", None)[-1].text for work in works for one in work.instances]
+        checks.refuse_another_vocabulary(self.backend.vocab_size, texts)
+        rules = dataclasses.replace(rules, chat=rules.chat and (self.chat or rules.chat))
+        pairs = [
+            (work, prepare(work.task, own, model, rules, self.tokenizer))
+            for work, own in zip(works, instances, strict=True)
+        ]
+        self.findings = checks.findings(pairs, chatting=rules.chat is not None)
+        for finding in self.findings:
+            self._notify(finding.text)
+
+        aligned, rest = zip(*(_align(*pair) for pair in pairs), strict=True)
+        outcomes = run_source(self.model, model, [*aligned, *rest])
+        self.outcomes = outcomes[: len(works)]
+        for index, (paired, apart) in enumerate(zip(aligned, rest, strict=True)):
+            answers, own = (
+                paired.answers(outcomes[index]),
+                apart.answers(outcomes[len(works) + index]),
+            )
+            for owner in apart.query_owners:
+                answers[owner] = own[owner]
+            self.answers.append(answers)
+
+
+def _align(work: Work, own: Work) -> tuple[Work, Work]:
+    """The source's work in two parts. KL needs both models to predict the same tokens, each after
+    its own context. Where the tokens differ, the first part has the model's ids, for KL alone,
+    and the second has the source's own, for its score."""
+    paired = dataclasses.replace(own, queries=[], query_owners=work.query_owners)
+    apart = Work(own.task, own.instances, own.shown)
+    for owner, (ours, theirs) in enumerate(zip(work.by_owner(), own.by_owner(), strict=True)):
+        if work.instances[owner].request_type == "generate_until":
+            continue
+        if len(ours) == len(theirs) and all(
+            np.array_equal(a.tokens[-a.scored :], b.tokens[-b.scored :])
+            for a, b in zip(ours, theirs, strict=True)
+        ):
+            paired.queries += theirs
+        else:
+            paired.queries += ours
+            apart.queries += theirs
+            apart.query_owners += [owner] * len(theirs)
+    return paired, apart

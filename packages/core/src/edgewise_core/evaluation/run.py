@@ -4,150 +4,215 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import click
-
 from edgewise_core.backend import Backend
-from edgewise_core.errors import QualityError, UsageError
+from edgewise_core.errors import Notify, UsageError
+from edgewise_core.evaluation.damage import Paired, assess
+from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.options import Options
+from edgewise_core.evaluation.output import Output
+from edgewise_core.evaluation.requests import CHAT_DATE, Rules, chat_of, prepare
+from edgewise_core.evaluation.work import Outcome, Windows, Work
 from edgewise_core.results import file as results_file
-from edgewise_core.results.file import Results
+from edgewise_core.results import schema, verdict
+from edgewise_core.results.schema import Results
+from edgewise_core.source.record import record_path
 from edgewise_core.system import machine
-from edgewise_core.system.command import notice
+from edgewise_core.system.hub import own_environment
 from edgewise_core.workers import host
-from edgewise_core.workers.remote import Runner
+from edgewise_core.workers.remote import RemoteModel
 
 if TYPE_CHECKING:
-    from edgewise_core.evaluation.work import Outcome, Windows, Work
+    from edgewise_core.evaluation.reference import Reference
     from edgewise_core.harness.tasks import Tasks
 
-_RECORDED_OPTIONS = ("limit", "seed", "gen_kwargs", "apply_chat_template", "system_instruction")
 
-
-def run(backend: Backend, options: Options, *, piped: Callable[[Results], str]) -> Results:
-    """Evaluate, write the files, and print tables, or `piped(results)` to a pipe."""
+def run(
+    backend: Backend, options: Options, *, piped: Callable[[dict[str, Any]], str] | None = None
+) -> dict[str, Any]:
+    """Evaluate, write the files, and print tables; or to a pipe, `piped(results)`."""
     if options.reference is None and (options.max_kl, options.max_drop) != (None, None):
         raise UsageError("--max-kl and --max-drop compare with the source model. Add --reference.")
-    output = options.output or results_file.DEFAULT_PATH
-    results_file.check_writable(output, backend.files())
+    path, out = options.output or results_file.DEFAULT_PATH, Output()
+    results_file.check_writable(path, inputs_of(backend))
     if options.report:
         from edgewise_core.results import page
 
-        page.check_ready(options.report, [*backend.files(), output])
+        page.check_ready(options.report, [*inputs_of(backend), path])
 
-    results = evaluate(backend, options)
-    terminal = sys.stdout.isatty()
+    results = _evaluate(backend, options, out.notice, [path, *filter(None, [options.report])])
     from edgewise_core.results.summary import summary
+    from edgewise_core.results.tables import reference_tables
 
-    try:
-        results_file.write(results, options.output)
-    finally:  # a full disk must not cost the scores as well
-        click.echo(summary(results) if terminal else piped(results))
+    plain, terminal = schema.as_json(results), sys.stdout.isatty()
+    with out.writing(path):
+        results_file.write(plain, options.output)
     if options.report:
-        name = backend.path.parent if backend.path.suffix in (".json", ".mnn") else backend.path
-        page.write({name.resolve().name: results}, options.report)
-    notice(f"Wrote {output}" + (f" and {options.report}" if options.report else ""))
-    if options.reference is not None:
-        from edgewise_core.results.tables import reference_tables
-        from edgewise_core.results.verdict import broken_bounds
-
-        for part in [*reference_tables(results), results["edgewise"]["verdict"]]:
-            click.echo(f"\n{part}", err=not terminal)
-        if broken := broken_bounds(results, options.max_kl, options.max_drop):
-            raise QualityError(f"The model fails the gate: {'; '.join(broken)}.")
-    return results
+        with out.writing(options.report):
+            page.write({page.model_name(backend.path.absolute()): results}, options.report)
+    out.say(summary(results) if terminal or not piped else piped(plain))
+    out.name_files()
+    if results.edgewise.verdict:
+        for part in [*reference_tables(results), results.edgewise.verdict]:
+            out.say(f"\n{part}", err=not terminal)
+    out.finish(verdict.broken_bounds(results, options.max_kl, options.max_drop))
+    return plain
 
 
-def evaluate(backend: Backend, options: Options) -> Results:
+def evaluate(backend: Backend, options: Options) -> dict[str, Any]:
+    """What `run` would write."""
+    return schema.as_json(_evaluate(backend, options, Output().notice, []))
+
+
+def inputs_of(backend: Backend) -> list[Path]:
+    """What no output may replace."""
+    files = [backend.path, *backend.files()]
+    return [
+        *files,
+        *(record_path(path) for path in {*files, *(f.parent for f in files)} if path.name),
+    ]
+
+
+def _evaluate(
+    backend: Backend, options: Options, notify: Notify, outputs: Sequence[Path]
+) -> Results:
     started = time.perf_counter()
-    # lm-eval would otherwise download and run the code of a metric that it does not know.
-    os.environ.setdefault("HF_EVALUATE_OFFLINE", "1")
-    runner = Runner(
-        backend,
-        workers=options.workers,
-        threads=options.threads,
-        share=options.share,
-        fresh=options.fresh,
-        ray=options.ray,
-        notify=notice,
-    )
-    with contextlib.closing(runner):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(own_environment())
+        os.environ.setdefault("HF_EVALUATE_OFFLINE", "1")
+        model = RemoteModel(
+            backend,
+            workers=options.workers,
+            threads=options.threads,
+            share=options.share,
+            fresh=options.fresh,
+            ray=options.ray,
+            notify=notify,
+        )
+        stack.callback(model.close)
         # The model loads while lm-eval is imported.
-        runner.start()
-        from edgewise_core.evaluation.jobs import run_works
-        from edgewise_core.evaluation.requests import chat_of, prepare
-        from edgewise_core.evaluation.work import Windows
+        model.start()
         from edgewise_core.harness.tasks import Tasks
 
         reference = None
         if options.reference is not None:
             from edgewise_core.evaluation.reference import Reference
 
-            reference = Reference(backend, options, notice)
-        tasks = Tasks(options, notice)
-        model = runner.description
-        windows = Windows.choose(options.max_length, model.facts.context_length)
-        built = tasks.build(chat_of(model) if options.apply_chat_template else None)
-        works = [prepare(name, built[name], runner, windows, options.seed[2]) for name in built]
-        for message in [*model.notices, *(line for w in works for line in w.warnings(windows))]:
-            notice(message)
+            reference = Reference(backend, options, notify)
+        tasks = Tasks(options, notify)
+        rules = _rules(model.description, options, reference)
+        built = tasks.build(rules.chat)
+        for path in outputs:
+            source_files = inputs_of(reference.backend) if reference else []
+            results_file.check_spares(path, [*tasks.files, *source_files])
+        works = [prepare(name, instances, model, rules) for name, instances in built.items()]
+        for message in model.description.notices:
+            notify(message)
+        for message in (line for work in works for line in work.warnings(rules.windows)):
+            notify(message)
         if reference:
-            reference.run(runner, works)
+            if rules.chat and reference.chat and rules.chat != reference.chat:
+                built = Tasks(options, lambda _: None).build(reference.chat)
+            reference.run(model, works, list(built.values()), rules)
 
-        scoring = time.perf_counter()
-        outcomes = run_works(runner, works, reference=reference.outcomes if reference else None)
-        scoring = time.perf_counter() - scoring
-        (speed,) = runner.call(host.measure_speed, [()])
+        outcomes = run_works(model, works, reference=reference.outcomes if reference else None)
+        (speed,) = model.call(host.measure_speed, [()])
+        model.close()
+        for work, outcome in zip(works, outcomes, strict=True):
+            for message in work.thinking_warnings(outcome):
+                notify(message)
 
-    results = _score(tasks, works, outcomes, options.log_samples)
-    ours = results["edgewise"]
-    results["edgewise"] = results_file.plain(_about(runner, options, windows, works)) | ours
-    if reference:
-        reference.add_to(results, _score(tasks, works, reference.outcomes, False), works, outcomes)
-    seconds = {"load": runner.load_seconds, "score": scoring}
-    seconds["total"] = time.perf_counter() - started
-    results["edgewise"] |= {"speed": speed, "seconds": seconds}
+        answers = [work.answers(outcome) for work, outcome in zip(works, outcomes, strict=True)]
+        about = _about(model, reference, options, rules, works, outcomes)
+        about.speed = schema.Speed(**speed)
+        results = _score(tasks, works, answers, about, options.log_samples)
+        if reference:
+            source = _score(tasks, works, reference.answers, schema.About(model=about.model), False)
+            paired = list(map(Paired, works, outcomes, reference.outcomes, reference.answers))
+            about.reference = assess(results, source, paired, reference.tokenizer)
+            about.verdict = verdict.sentence(results)
+    assert about.seconds is not None
+    about.seconds.total = time.perf_counter() - started
     return results
 
 
+def _rules(model: host.Description, options: Options, reference: "Reference | None") -> Rules:
+    source_length = reference.backend.checkpoint.context_length if reference else None
+    return Rules(
+        Windows.choose(options.max_length, model.facts.context_length, source_length),
+        options.seed[2],
+        chat_of(model, options.chat_template_args) if options.apply_chat_template else None,
+        options.think_end_token or None,
+    )
+
+
 def _score(
-    tasks: "Tasks", works: Sequence["Work"], outcomes: Mapping[str, "Outcome"], keep_samples: bool
+    tasks: "Tasks",
+    works: Sequence[Work],
+    answers: Sequence[Sequence[Any]],
+    about: schema.About,
+    keep_samples: bool,
 ) -> Results:
-    results = tasks.score({work.task: work.answers(outcomes[work.task]) for work in works})
-    samples = results["samples"] if keep_samples else results.pop("samples")
-    results["edgewise"] = {
-        "fingerprints": {
-            work.task: {**results_file.fingerprint(samples[work.task]), "cuts": work.cuts()}
-            for work in works
-        },
-        "per_document": {task: results_file.per_document(samples[task]) for task in samples},
+    scored = tasks.score({work.task: given for work, given in zip(works, answers, strict=True)})
+    samples = scored["samples"] if keep_samples else scored.pop("samples")
+    about.fingerprints = {
+        work.task: results_file.fingerprint(samples[work.task], work.cuts()) for work in works
     }
-    finished: Results = results_file.plain(results)
-    return finished
+    about.per_document = {task: results_file.per_document(samples[task]) for task in samples}
+    return results_file.from_lm_eval(scored, about)
 
 
 def _about(
-    runner: Runner, options: Options, windows: "Windows", works: Sequence["Work"]
-) -> dict[str, Any]:
-    requested = sum(len(request.tokens) - 1 for work in works for request in work.requests)
-    requested += sum(len(prompt.tokens) for work in works for prompt in work.prompts)
-    totals = runner.totals
-    return {
-        "format": results_file.FORMAT,
-        "model": runner.summary(),
-        "options": {name: getattr(options, name) for name in _RECORDED_OPTIONS},
-        "window": windows.request,
-        "perplexity_window": windows.perplexity,
-        "truncated": {work.task: work.truncated for work in works},
-        "straddled": {work.task: work.straddled for work in works},
-        "tokens": {"requested": requested, "run": totals.tokens_run},
-        "pictures": {
-            "requested": sum(len(shown) for work in works for shown in work.shown),
-            "encoded": totals.pictures_encoded,
-        },
-        "units": totals.units,
-        "resumed_units": totals.resumed_units,
-        "peak_memory_mb": (machine.peak_memory() + sum(totals.peak_memory.values())) / 2**20,
-    }
+    model: RemoteModel,
+    reference: "Reference | None",
+    options: Options,
+    rules: Rules,
+    works: Sequence[Work],
+    outcomes: Sequence[Outcome],
+) -> schema.About:
+    requested = sum(len(query.tokens) - 1 for work in works for query in work.queries)
+    requested += sum(len(one.tokens) for work in works for one in work.completions)
+    both = [model, reference.model] if reference else [model]
+    # The two are never in memory together.
+    workers_peak = max(sum(one.totals.peak_memory.values()) for one in both)
+    about = schema.About(
+        model=schema.Ran(**model.summary()),
+        options=schema.Asked(
+            limit=options.limit,
+            seed=list(options.seed),
+            gen_kwargs=dict(options.gen_kwargs),
+            apply_chat_template=options.apply_chat_template,
+            system_instruction=options.system_instruction,
+            chat_template_args=dict(options.chat_template_args),
+            chat_date=CHAT_DATE,
+            think_end_token=rules.think_end,
+        ),
+        window=rules.windows.request,
+        perplexity_window=rules.windows.perplexity,
+        truncated={work.task: work.truncated for work in works},
+        straddled={work.task: work.straddled for work in works},
+        unfinished={w.task: done.unfinished for w, done in zip(works, outcomes, strict=True)},
+        tokens=schema.Tokens(requested=requested, run=model.totals.tokens_run),
+        pictures=schema.Pictures(
+            requested=sum(len(shown) for work in works for shown in work.shown),
+            encoded=model.totals.pictures_encoded,
+        ),
+        units=model.totals.units,
+        resumed_units=model.totals.resumed_units,
+        seconds=schema.Seconds(
+            load=sum(one.load_seconds for one in both),
+            score=sum(one.totals.seconds for one in both),
+            total=0,
+        ),
+        peak_memory_mb=(machine.peak_memory() + workers_peak) / 2**20,
+    )
+    if reference and about.seconds:
+        source = reference.model
+        about.seconds.source = source.load_seconds + source.totals.seconds
+        about.reference_model = schema.Ran(name=reference.backend.name, **source.summary())
+        about.checks = [finding.text for finding in reference.findings]
+        about.faults = [finding.text for finding in reference.findings if finding.fault]
+    return about

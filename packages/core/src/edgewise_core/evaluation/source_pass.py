@@ -6,12 +6,12 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 
-from edgewise_core.chat import ChatTemplate
 from edgewise_core.engine import Facts
-from edgewise_core.errors import ModelError
+from edgewise_core.errors import ModelError, Notify
 from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.journal import Journal
 from edgewise_core.evaluation.options import Options
@@ -19,14 +19,15 @@ from edgewise_core.evaluation.work import Outcome, Work
 from edgewise_core.source.backend import SourceBackend
 from edgewise_core.system import machine
 from edgewise_core.workers.host import Description
-from edgewise_core.workers.remote import Runner, code_hash
+from edgewise_core.workers.identity import code_hash, libraries_hash
+from edgewise_core.workers.remote import RemoteModel
 
 
-def open_source(backend: SourceBackend, options: Options, notify: Callable[[str], None]) -> Runner:
-    """A runner that loads nothing yet."""
+def open_source(backend: SourceBackend, options: Options, notify: Notify) -> RemoteModel:
+    """It loads nothing yet."""
     # With --ray, --workers counts the cluster's, and the source runs here.
     workers = 1 if _gpu_hint() else None if options.ray else options.workers
-    return Runner(
+    return RemoteModel(
         backend,
         workers=workers,
         threads=options.threads,
@@ -36,41 +37,39 @@ def open_source(backend: SourceBackend, options: Options, notify: Callable[[str]
     )
 
 
-def _recall_description(runner: Runner, notify: Callable[[str], None]) -> bool:
-    """Importing torch only to learn that all is cached would cost more than the comparison."""
-    with contextlib.closing(Journal(notify)) as journal:
-        stored = journal.get(_description_key(runner))
-    if stored is not None:
-        fields = json.loads(stored)
-        chat = fields["chat"] and ChatTemplate(**fields["chat"])
-        runner.assume(Description(**{**fields, "facts": Facts(**fields["facts"]), "chat": chat}))
-    return stored is not None
+def describe_source(source: RemoteModel) -> Description:
+    """From the journal if it can be: importing torch only to learn that all is cached would cost
+    more than the comparison."""
+    code = code_hash(source.backend)
+    names = ("torch", "transformers", "tokenizers")
+    libraries = [(version(name), getattr(find_spec(name), "origin", None)) for name in names]
+    parts = [source.content_hash, code, libraries, machine.instruction_set(), _gpu_hint()]
+    key = hashlib.sha256(json.dumps(parts).encode()).digest()
+    with contextlib.closing(Journal(source.notify)) as journal:
+        if not source.fresh and (stored := journal.get(key)) is not None:
+            fields = json.loads(stored)
+            known = Description(**{**fields, "facts": Facts(**fields["facts"])})
+            if known.build == code + libraries_hash(known.libraries):
+                source.assume(known)
+                return known
+        source.notify("Loading the source model...")
+        # Its template is read from its files, where it is needed.
+        fields = dataclasses.asdict(dataclasses.replace(source.description, chat=None))
+        journal.put(key, json.dumps(fields).encode())
+    return source.description
 
 
-def run_source(
-    source: Runner, model: Runner, works: Sequence[Work], notify: Callable[[str], None]
-) -> dict[str, Outcome]:
+def run_source(source: RemoteModel, model: RemoteModel, works: Sequence[Work]) -> list[Outcome]:
     """The two models are never in memory together."""
     source.before_start = model.unload
     with contextlib.closing(source):
-        if not _recall_description(source, notify):
-            notify("Loading the source model...")
-            stored = json.dumps(dataclasses.asdict(source.description)).encode()
-            with contextlib.closing(Journal(notify)) as journal:
-                journal.put(_description_key(source), stored)
-        if any(map(any, (work.shown for work in works))) and not source.description.facts.pictures:
+        sees = describe_source(source).facts.pictures
+        if any(map(any, (work.shown for work in works))) and not sees:
             raise ModelError(
                 "The reference cannot be shown pictures. Give the LLaVA or SmolVLM model that was "
                 "exported, or drop the tasks with pictures."
             )
         return run_works(source, works, as_reference=True)
-
-
-def _description_key(runner: Runner) -> bytes:
-    libraries = [version(name) for name in ("torch", "transformers", "tokenizers")]
-    hardware = [machine.instruction_set(), _gpu_hint()]
-    parts = [runner.content_hash, code_hash(runner.backend), libraries, hardware]
-    return hashlib.sha256(json.dumps(parts).encode()).digest()
 
 
 def _gpu_hint() -> bool:

@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from edgewise_core.results.compare import Runs
-from edgewise_core.results.file import KL_EDGES, Results, metric_name, scores
-from edgewise_core.results.statistics import differences, headline, higher_is_better
+from edgewise_core.results.schema import KL_EDGES, Results, metric_name
+from edgewise_core.results.statistics import differences
 from edgewise_core.results.verdict import compared_tasks, distance
 
 _STYLE = {
@@ -44,7 +44,7 @@ def _figure(height: float, columns: int = 1) -> tuple[Figure, Any]:
 
 
 def _title(results: Results, name: str, key: str) -> str:
-    falling = higher_is_better(results, name, key) is False
+    falling = results.rises(name, key) is False
     return f"{name} {metric_name(key)}" + " (lower is better)" * falling
 
 
@@ -54,28 +54,30 @@ def _changes(runs: Runs) -> Iterator[tuple[str, Figure]]:
     if others:
         found = [
             (f"{label}: ", name, differences(run, base, name))
-            for name in headline(base)
+            for name in base.headline()
             for label, run in others
         ]
     else:
-        reference = base["edgewise"].get("reference", {})
-        found = [("", name, reference[name]["metrics"]) for name in headline(base) if reference]
+        reference = base.edgewise.reference
+        found = [
+            ("", name, reference[name].metrics) for name in base.headline() if name in reference
+        ]
     rows = [
-        (run + _title(base, name, key), 100 / abs(metric["reference"]), metric)
+        (run + _title(base, name, key), 100 / abs(metric.reference), metric)
         for run, name, metrics in found
         for key, metric in metrics.items()
-        if metric["reference"]
+        if metric.reference
     ][:_MOST_ROWS]
     if not rows:
         return
     figure, axes = _figure(0.7 + 0.26 * len(rows))
     for place, (_, scale, metric) in enumerate(rows):
         axes.plot(
-            np.multiply(metric["interval"] or [], scale),
-            [place] * 2 * bool(metric["interval"]),
+            np.multiply(metric.interval or [], scale),
+            [place] * 2 * bool(metric.interval),
             "C0",
         )
-        axes.plot(metric["difference"] * scale, place, "C0o")
+        axes.plot(metric.difference * scale, place, "C0o")
     axes.axvline(0, color="grey", linewidth=1)
     axes.set_yticks(range(len(rows)), [label for label, _, _ in rows])
     axes.set(xlabel=f"Change from {origin}, in percent of its score", ylim=(len(rows) - 0.5, -0.5))
@@ -89,8 +91,8 @@ def _kl_distribution(runs: Runs) -> Iterator[tuple[str, Figure]]:
     figure, axes = _figure(2.4)
     curves = []
     for index, run in enumerate(compared.values()):
-        tasks = compared_tasks(run)
-        counts = np.sum([one["kl_histogram"] for one in tasks if one["positions"]], axis=0)
+        tasks = compared_tasks(run).values()
+        counts = np.sum([one.kl_histogram for one in tasks if one.positions], axis=0)
         share = 100 * counts / counts.sum()
         curves.append(axes.stairs(share, KL_EDGES, fill=True, alpha=0.6, color=f"C{index}"))
     axes.set(xscale="log", xlabel="KL from the source, in nats", ylabel="% of tokens")
@@ -101,22 +103,22 @@ def _kl_distribution(runs: Runs) -> Iterator[tuple[str, Figure]]:
 
 def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
     base = next(iter(runs.values()))
-    if len(runs) == 1 or not headline(base):
+    if len(runs) == 1 or not base.headline():
         return
     quality = [far.kl for run in runs.values() if (far := distance(run))]
     by_kl = len(quality) == len(runs)
     axis = "Mean KL (lower is better)"
     if not by_kl:
-        name = headline(base)[0]
-        key = next(iter(scores(base, name)))
-        quality = [scores(run, name).get(key, np.nan) for run in runs.values()]
+        name = base.headline()[0]
+        key = next(iter(base.metrics(name)))
+        quality = [run.scores(name).get(key, np.nan) for run in runs.values()]
         axis = _title(base, name, key)
     figure, panels = _figure(2.4, 3)
     for index, (label, run) in enumerate(runs.items()):
-        speed = run["edgewise"]["speed"]
-        costs = [run["edgewise"]["model"]["size_mb"], speed["prefill_tokens_per_s"]]
+        speed = run.edgewise.speed
+        rates = [speed.prefill_tokens_per_s, speed.decode_tokens_per_s] if speed else [0, 0]
         height = quality[index]
-        for axes, cost in zip(panels, [*costs, speed["decode_tokens_per_s"]], strict=True):
+        for axes, cost in zip(panels, [run.edgewise.model.size_mb, *rates], strict=True):
             axes.plot(cost, height, "o", color=f"C{index}")
             axes.annotate(label, (cost, height), (4, 4), textcoords="offset points")
     for axes, title in zip(

@@ -1,24 +1,30 @@
 """Several runs on the same questions."""
 
+import json
+import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from edgewise_core.errors import UsageError
-from edgewise_core.results.file import Results, metric_name, scores
-from edgewise_core.results.schema import read
-from edgewise_core.results.statistics import differences, headline
-from edgewise_core.results.summary import Table
+from edgewise_core.results.file import read
+from edgewise_core.results.schema import Results, metric_name
+from edgewise_core.results.statistics import differences
+from edgewise_core.results.summary import Table, figure
 from edgewise_core.results.tables import difference_cells
 from edgewise_core.results.verdict import compared_tasks, distance
 
 Runs = Mapping[str, Results]
 """By label. The first is the one that the others are measured from."""
+# The keys of a task that turn the same answers into other scores.
+_RULES = ("output_type", "metric_list", "filter_list", "process_results", "repeats")
 
 
 def load(paths: Sequence[Path]) -> Runs:
-    distinct = len({path.stem for path in paths}) == len(paths)
-    runs = {path.stem if distinct else str(path): read(path) for path in paths}
+    runs = {label: read(path) for label, path in zip(_labels(paths), paths, strict=True)}
     (first, base), *others = runs.items()
     for label, run in others:
         if reason := _mismatch(base, run):
@@ -29,38 +35,75 @@ def load(paths: Sequence[Path]) -> Runs:
     return runs
 
 
+def _labels(paths: Sequence[Path]) -> list[str]:
+    """No more of each path than tells them apart, since reports are passed on."""
+    if len({path.stem for path in paths}) == len(paths):
+        return [path.stem for path in paths]
+    parts = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100
+    kept = 1
+    while len({one[-kept:] for one in parts}) < len(set(parts)):
+        kept += 1
+    return [str(Path(*one[-kept:])) for one in parts]
+
+
 def _mismatch(a: Results, b: Results) -> str | None:
-    ours, theirs = a["edgewise"], b["edgewise"]
-    if odd := {name for key in ("results", "n-samples") for name in a[key].keys() ^ b[key].keys()}:
+    ours, theirs = a.edgewise, b.edgewise
+    if odd := (a.results.keys() ^ b.results.keys()) | (a.counts.keys() ^ b.counts.keys()):
         return f"only one of them has the task {min(odd)}"
-    for task, hashes in ours["fingerprints"].items():
-        counts = [run["n-samples"][task]["effective"] for run in (a, b)]
+    for task, hashes in ours.fingerprints.items():
+        others = theirs.fingerprints[task]
+        counts = [run.counts[task].effective for run in (a, b)]
         if counts[0] != counts[1]:
             return f"{task} has {counts[0]} questions in one and {counts[1]} in the other (--limit)"
-        if hashes["questions"] != theirs["fingerprints"][task]["questions"]:
+        if hashes.questions != others.questions:
             return f"the questions of {task} differ, so they read different data"
-        if hashes["prompts"] != theirs["fingerprints"][task]["prompts"]:
-            left, right = (
-                {"num_fewshot": run["n-shot"][task], **run["edgewise"]["options"], "limit": None}
-                for run in (a, b)
-            )
-            causes = [
-                f"--{key.replace('_', '-')} is {value} in one and {right.get(key)} in the other"
-                for key, value in left.items()
-                if value != right.get(key)
-            ]
-            cause = "; ".join(causes) or "the task's file or the chat template differs"
-            return f"the prompts of {task} differ ({cause})"
-        key = (
-            "window" if ours["truncated"][task] + theirs["truncated"][task] else "perplexity_window"
-        )
-        windows = [ours[key], theirs[key]]
-        if windows[0] != windows[1] and hashes["cuts"] != theirs["fingerprints"][task]["cuts"]:
+        if hashes.prompts != others.prompts:
+            return f"the prompts of {task} differ ({_why_other_prompts(a, b, task)})"
+        truncated = ours.truncated[task] + theirs.truncated[task]
+        windows = [one.window if truncated else one.perplexity_window for one in (ours, theirs)]
+        if windows[0] != windows[1] and hashes.cuts != others.cuts:
             return (
                 f"windows of {windows[0]} and {windows[1]} tokens cut the text of {task} "
                 "differently (--max-length)"
             )
+        left, right = _rules(a, task), _rules(b, task)
+        if odd := {key for key in left if left[key] != right[key]}:
+            return f"{task} was scored by other rules ({', '.join(sorted(odd))})"
+    for name in a.results:
+        if a.metrics(name).keys() != b.metrics(name).keys():
+            return f"{name} has other metrics or filters"
+        if {*a.members(name)} != {*b.members(name)}:
+            return f"the group {name} holds other tasks"
     return None
+
+
+def _why_other_prompts(a: Results, b: Results, task: str) -> str:
+    left, right = (
+        {"num_fewshot": run.shots[task], **msgspec.structs.asdict(run.edgewise.options)}
+        for run in (a, b)
+    )
+    causes = [
+        f"--{key.replace('_', '-')} is {value} in one and {right[key]} in the other"
+        for key, value in left.items()
+        if value != right[key] and key not in ("limit", "chat_date", "think_end_token")
+    ]
+    return "; ".join(causes) or "the task's file or the chat template differs"
+
+
+def _rules(results: Results, task: str) -> dict[str, Any]:
+    config = results.configs[task]
+
+    def spelled(value: Any) -> str:
+        # Format 1 holds some functions by their name and address.
+        return re.sub(" at 0x[0-9a-fA-F]+>", ">", json.dumps(value, sort_keys=True))
+
+    rules: dict[str, Any] = {
+        key: sorted(map(spelled, value)) if isinstance(value, list) else spelled(value)
+        for key in _RULES
+        for value in [config.get(key)]
+    }
+    writes = config.get("output_type") == "generate_until"
+    return rules | {"--think-end-token": writes and results.edgewise.options.think_end_token}
 
 
 def tables(runs: Runs) -> list[Table]:
@@ -69,20 +112,17 @@ def tables(runs: Runs) -> list[Table]:
 
 def _scores(runs: Runs) -> Table:
     base, rows = next(iter(runs.values())), []
-    source: Mapping[str, Any] = {}
-    if len(_sources(runs)) == 1:
-        source = next(filter(None, (run["edgewise"].get("reference") for run in runs.values())), {})
-    for name in headline(base):
+    references = [run.edgewise.reference for run in runs.values() if run.edgewise.reference]
+    source = references[0] if references and len(_sources(runs)) == 1 else {}
+    for name in base.headline():
         compared = {label: differences(run, base, name) for label, run in runs.items()}
-        for key in scores(base, name):
-            if metric := source.get(name, {}).get("metrics", {}).get(key):
-                score = f"{metric['reference']:.4f}"
-                rows.append([name, metric_name(key), "(source)", score, "", ""])
+        for key in base.metrics(name):
+            if name in source and (metric := source[name].metrics.get(key)):
+                rows.append([name, metric_name(key), "(source)", figure(metric.reference), "", ""])
             for label, run in runs.items():
                 metric = compared[label].get(key)
-                score = f"{metric['score']:.4f}" if metric else "not finite"
                 cells = difference_cells(metric) if metric and run is not base else ["", ""]
-                rows.append([name, metric_name(key), label, score, *cells])
+                rows.append([name, metric_name(key), label, figure(run.metrics(name)[key]), *cells])
     change = f"Change from {next(iter(runs))}"
     return Table(["Task", "Metric", "Run", "Score", change, "95% interval"], rows, text_columns=3)
 
@@ -92,55 +132,55 @@ def _distances(runs: Runs) -> Table:
     for label, run in runs.items():
         if tasks := compared_tasks(run):
             far = distance(run)
-            cells = (
-                [f"{far.kl:.3g}", f"{far.top1:.1%}", f"{far.ppl_ratio:.4f}"] if far else [""] * 3
-            )
-            rows.append([label, *cells, sum(one["changed"] for one in tasks)])
+            cells = [f"{far.kl:.3g}", f"{far.top1:.1%}", figure(far.ppl_ratio)] if far else [""] * 3
+            rows.append([label, *cells, sum(one.changed for one in tasks.values())])
     headers = ["Mean KL", "Same top token", "Perplexity ratio", "Answers changed"]
     return Table(["Against the source", *headers], rows)
 
 
 def _costs(runs: Runs) -> Table:
-    models, rows = [run["edgewise"]["model"] for run in runs.values()], []
+    models, rows = [run.edgewise.model for run in runs.values()], []
     for (label, run), model in zip(runs.items(), models, strict=True):
-        peers = [one["settings"] for one in models if one["runtime"] == model["runtime"]]
+        peers = [one.settings for one in models if one.runtime == model.runtime]
         own = [
             f"{key}={value}"
-            for key, value in model["settings"].items()
+            for key, value in model.settings.items()
             if any(peer.get(key) != value for peer in peers)
         ]
-        speed = run["edgewise"]["speed"]
-        rows.append(
-            [
-                label,
-                ", ".join([f"{model['runtime']} {model['version']}", model["device"], *own]),
-                model["threads"],
-                f"{model['size_mb']:.1f}",
-                f"{speed['prefill_tokens_per_s']:.0f}",
-                f"{speed['decode_tokens_per_s']:.1f}",
-                f"{speed['worker_memory_mb']:.0f}",
+        cells = [""] * 3
+        if speed := run.edgewise.speed:
+            cells = [
+                f"{speed.prefill_tokens_per_s:.0f}",
+                f"{speed.decode_tokens_per_s:.1f}",
+                f"{speed.worker_memory_mb:.0f}",
             ]
-        )
+        runtime = ", ".join([f"{model.runtime} {model.version}", model.device, *own])
+        rows.append([label, runtime, model.threads, f"{model.size_mb:.1f}", *cells])
     units = ["Files MB", "Prefill tok/s", "Decode tok/s", "Worker MB"]
     return Table(["Run", "Runtime", "Threads", *units], rows, text_columns=2)
 
 
 def _sources(runs: Runs) -> set[str]:
-    about = (run["edgewise"] for run in runs.values())
-    return {one["reference_model"]["hash"] for one in about if "reference_model" in one}
+    return {source.hash for run in runs.values() if (source := run.edgewise.reference_model)}
 
 
 def cautions(runs: Runs) -> list[str]:
     found = [
         f"{label}: {finding}" if len(runs) > 1 else finding
         for label, run in runs.items()
-        for finding in run["edgewise"].get("checks", [])
+        for finding in run.edgewise.checks
     ]
     if len(_sources(runs)) > 1:
         found.append("The runs have different reference models, so their KL cannot be compared.")
-    models = [run["edgewise"]["model"] for run in runs.values()]
+    measured = {
+        frozenset(name for name, one in tasks.items() if one.positions)
+        for tasks in filter(None, map(compared_tasks, runs.values()))
+    }
+    if len(measured) > 1:
+        found.append("The runs have KL for different tasks, so their means cannot be compared.")
+    models = [run.edgewise.model for run in runs.values()]
     for key, what in (("hardware", "processors"), ("threads", "numbers of threads")):
-        if any(model[key] != models[0][key] for model in models):
+        if any(getattr(model, key) != getattr(models[0], key) for model in models):
             found.append(f"The runs used different {what}, so their speeds cannot be compared.")
     return found
 

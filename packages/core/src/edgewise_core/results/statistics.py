@@ -1,4 +1,4 @@
-"""The difference between two scores on the same questions, with its 95% interval."""
+"""95% intervals: of the difference between two scores on the same questions, and of mean KL."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise_core.results.file import Results, scores
+from edgewise_core.results.schema import Metric, Results
 
 # lm-eval's means, perplexities and bits per byte are all a function of one ratio of sums.
 _FORMS: list[Callable[[Any], Any]] = [lambda x: x, lambda x: np.exp(-x), lambda x: -x / math.log(2)]
@@ -32,12 +32,44 @@ def interval(
             return None
         if form is _FORMS[0] and is_binary(values) and is_binary(base_values):
             return _proportions(int((a > b).sum()), int((a < b).sum()), count)
-        # The jackknife, which for a mean is the paired t interval.
-        error = math.sqrt((count - 1) * np.var(form(rest_a) - form(rest_b)))
+        if form is _FORMS[1]:
+            # A perplexity's error is a factor. Added to it, the interval could reach below zero.
+            middle, margin = ratio_b - ratio_a, _margin(rest_a - rest_b)
+            low, high = np.minimum(base * np.expm1([middle - margin, middle + margin]), 1e300)
+        else:
+            margin = _margin(form(rest_a) - form(rest_b))
+            low, high = score - base - margin, score - base + margin
+            low = max(low, -base) if form is _FORMS[2] else low
+    return (float(low), float(high)) if math.isfinite(margin) else None
+
+
+def mean_interval(
+    sums: np.ndarray, sizes: np.ndarray, confidence: float = 0.95
+) -> tuple[float, float] | None:
+    """For mean KL, from each text's sum and number of tokens. None for a single text.
+
+    The tokens of a text rise and fall together, so texts are the sample. KL is skewed and never
+    negative, so the error is taken as a factor.
+    """
+    if len(sums) < 2:
+        return None
+    mean, rest = _ratios(np.c_[sums, sizes].astype(float))
+    spread = min(_margin(rest, confidence) / mean, 20) if mean else 0
+    return float(mean * math.exp(-spread)), float(mean * math.exp(spread))
+
+
+def collapsed(means: np.ndarray) -> np.ndarray:
+    """Which texts the model has lost altogether, from each one's mean KL."""
+    fallen: np.ndarray = means > min(5, max(2, 10 * float(np.median(means))))
+    return fallen
+
+
+def _margin(left_out: np.ndarray, confidence: float = 0.95) -> float:
+    """The jackknife, which for a mean gives the t interval."""
     from scipy.special import stdtrit  # a third of the time of `edgewise compare`
 
-    margin = float(stdtrit(count - 1, 0.975)) * error
-    return (score - base - margin, score - base + margin) if math.isfinite(margin) else None
+    degrees = len(left_out) - 1
+    return float(stdtrit(degrees, (1 + confidence) / 2) * np.sqrt(degrees * np.var(left_out)))
 
 
 def is_binary(values: Sequence[Any]) -> bool:
@@ -57,54 +89,29 @@ def _proportions(gained: int, lost: int, count: int) -> tuple[float, float]:
     return max(-1.0, up - down - margin), min(1.0, up - down + margin)
 
 
-def members(results: Results, name: str) -> list[str]:
-    """The tasks under a group; a task is its own only member."""
-    children = results.get("group_subtasks", {}).get(name)
-    return [leaf for child in children for leaf in members(results, child)] if children else [name]
-
-
-def higher_is_better(results: Results, name: str, key: str) -> bool | None:
-    directions: dict[str, bool] = results["higher_is_better"].get(members(results, name)[0], {})
-    return directions.get(key.partition(",")[0])
-
-
-def headline(results: Results) -> list[str]:
-    """The groups that have scores of their own, and the tasks that no such group covers."""
-    scored = [name for name in results["results"] if scores(results, name)]
-    leaves = {name: set(members(results, name)) for name in scored}
-    covered = {
-        name
-        for name in scored
-        for group in scored
-        if group != name and group not in leaves[group] and leaves[name] <= leaves[group]
-        if leaves[name] != leaves[group] or name in leaves[name]
-    }
-    return [name for name in scored if name not in covered]
-
-
-def differences(results: Results, base: Results, name: str) -> dict[str, dict[str, Any]]:
-    """For each metric of a task or group: both scores, their difference, and flips each way."""
+def differences(results: Results, base: Results, name: str) -> dict[str, Metric]:
+    """For each score that both have of a task or group: the difference, and flips each way."""
     compared = {}
-    theirs = scores(base, name)
-    for key, score in scores(results, name).items():
+    theirs = base.scores(name)
+    for key, score in results.scores(name).items():
         if key not in theirs:
             continue
         ours, others = (
             [
                 value
-                for task in members(run, name)
-                for value in run["edgewise"]["per_document"].get(task, {}).get(key, [])
+                for task in run.members(name)
+                for value in run.edgewise.per_document.get(task, {}).get(key, [])
             ]
             for run in (results, base)
         )
-        compared[key] = {
-            "score": score,
-            "reference": theirs[key],
-            "difference": score - theirs[key],
-            "interval": interval(ours, others, score, theirs[key]),
-            "questions": len(ours),
-        }
+        compared[key] = metric = Metric(
+            score=score,
+            reference=theirs[key],
+            difference=score - theirs[key],
+            interval=interval(ours, others, score, theirs[key]),
+            questions=len(ours),
+        )
         if 0 < len(ours) == len(others) and is_binary(ours) and is_binary(others):
             pairs = list(zip(ours, others, strict=True))
-            compared[key] |= {"to_wrong": pairs.count((0, 1)), "to_right": pairs.count((1, 0))}
+            metric.to_wrong, metric.to_right = pairs.count((0, 1)), pairs.count((1, 0))
     return compared

@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from edgewise_core.results.file import Results, metric_name, scores
+from edgewise_core.results.schema import Results, metric_name
 
 
 @dataclass(frozen=True)
@@ -21,35 +21,51 @@ class Table:
         return str(tabulate(self.rows, self.headers, disable_numparse=True, colalign=align))
 
 
+def figure(value: Any, sign: str = "") -> str:
+    if not isinstance(value, int | float):
+        return "not finite" if value is None else "no number"
+    return format(value, f"{sign}.4f" if abs(value) < 1e6 else f"{sign}.3e")
+
+
 def score_table(results: Results) -> Table:
-    ours, rows = results["edgewise"], []
-    for task, values in results["results"].items():
-        shots = results["n-shot"].get(task, "")
-        count = results["n-samples"].get(task, {}).get("effective", values.get("sample_len", ""))
-        for key, score in scores(results, task).items():
+    rows = []
+    for task, values in results.results.items():
+        shots, cut = results.shots.get(task, ""), results.edgewise.truncated.get(task, "")
+        counts = results.counts.get(task)
+        count = counts.effective if counts else values.get("sample_len", "")
+        for key, score in results.metrics(task).items():
             error = values.get(key.replace(",", "_stderr,", 1))
-            shown = f"± {error:.4f}" if isinstance(error, float) else ""
-            cut = ours["truncated"].get(task, "")
-            rows.append([task, metric_name(key), f"{score:.4f}", shown, shots, count, cut])
+            shown = f"± {figure(error)}" if isinstance(error, float) else ""
+            rows.append([task, metric_name(key), figure(score), shown, shots, count, cut])
     headers = ["Task", "Metric", "Score", "Std. error", "Shots", "Questions", "Truncated"]
     return Table(headers, rows, text_columns=2)
 
 
 def describe_run(results: Results) -> list[str]:
-    ours = results["edgewise"]
-    model, speed, tokens = ours["model"], ours["speed"], ours["tokens"]
-    settings = ", ".join(f"{key}={value}" for key, value in model["settings"].items())
-    window = f"Window: {ours['window']} tokens"
-    if ours["perplexity_window"] != ours["window"]:
-        window += f", and {ours['perplexity_window']} for perplexity"
-    chat = "on" if ours["options"]["apply_chat_template"] else "off"
-    return [
-        f"{model['runtime']} {model['version']} on {model['device']}: {settings}",
-        f"{window}. Chat template: {chat}.",
-        f"Ran {tokens['run']:,} tokens for {tokens['requested']:,} requested, in "
-        f"{ours['seconds']['total']:.1f} s, on {model['workers']} x {model['threads']} threads.",
-        f"One worker: prefill {speed['prefill_tokens_per_s']:.0f} tokens/s, "
-        f"decode {speed['decode_tokens_per_s']:.1f} tokens/s.",
+    ours, model = results.edgewise, results.edgewise.model
+    settings = ", ".join(f"{key}={value}" for key, value in model.settings.items())
+    lines = [f"{model.runtime} {model.version} on {model.device}: {settings}"]
+    if ours.window:
+        window = f"Window: {ours.window} tokens"
+        if ours.perplexity_window != ours.window:
+            window += f", and {ours.perplexity_window} for perplexity"
+        lines += [
+            f"{window}. Chat template: {'on' if ours.options.apply_chat_template else 'off'}."
+        ]
+    if ours.tokens and ours.seconds:
+        lines.append(
+            f"Ran {ours.tokens.run:,} tokens for {ours.tokens.requested:,} requested, in "
+            f"{ours.seconds.total:.1f} s, on {model.workers} x {model.threads} threads."
+        )
+    if ours.speed:
+        lines.append(
+            f"One worker: prefill {ours.speed.prefill_tokens_per_s:.0f} tokens/s, "
+            f"decode {ours.speed.decode_tokens_per_s:.1f} tokens/s."
+        )
+    return lines + [
+        f"{task}: {count} of the answers were cut off while the model was still thinking."
+        for task, count in ours.unfinished.items()
+        if count
     ]
 
 

@@ -1,1 +1,1 @@
-"""Log-probabilities of many requests, with shared prefixes run once."""
+"""Log-probabilities of many queries, with shared prefixes run once."""

@@ -1,6 +1,6 @@
-"""Cutting scoring requests into units of work, so that shared prefixes run once.
+"""Cutting scoring queries into units of work, so that shared prefixes run once.
 
-A plan depends only on the requests and the engine's facts. Each unit makes the same calls
+A plan depends only on the queries and the engine's facts. Each unit makes the same calls
 whichever worker runs it, and whatever that worker ran before.
 """
 
@@ -25,7 +25,7 @@ MIN_STEM = 24
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Query:
     """Asks for the log-probabilities of the last `scored` of `tokens`, each given all before it."""
 
     tokens: Ids
@@ -44,28 +44,28 @@ class Unit:
     tokens: Ids
     parents: Ids
     nodes: Ids
-    """For each scored token of each request in turn, the node whose logits predict it."""
+    """For each scored token of each query in turn, the node whose logits predict it."""
     targets: Ids
     as_tree: bool
 
 
 def plan(
-    requests: Sequence[Request], facts: Facts, *, share: bool = True
+    queries: Sequence[Query], facts: Facts, *, share: bool = True
 ) -> Iterator[tuple[Unit, list[int]]]:
-    """Yield each unit with the indices of its requests."""
+    """Yield each unit with the indices of its queries."""
     if not share:
-        groups: Iterator[tuple[Stem, list[int]]] = (((), [i]) for i in range(len(requests)))
+        groups: Iterator[tuple[Stem, list[int]]] = (((), [i]) for i in range(len(queries)))
     else:
-        groups = group(requests, facts)
+        groups = group(queries, facts)
     for stem, members in groups:
-        yield _unit(stem, [requests[index] for index in members], facts), members
+        yield _unit(stem, [queries[index] for index in members], facts), members
 
 
-def group(requests: Sequence[Request], facts: Facts) -> Iterator[tuple[Stem, list[int]]]:
-    """Split the requests' prefix tree into small subtrees, each with the stem above it."""
-    order = sorted(range(len(requests)), key=lambda index: requests[index].tokens[:-1].tobytes())
-    inputs = [requests[index].tokens[:-1] for index in order]
-    first_rows = [requests[index].first_row for index in order]
+def group(queries: Sequence[Query], facts: Facts) -> Iterator[tuple[Stem, list[int]]]:
+    """Split the queries' prefix tree into small subtrees, each with the stem above it."""
+    order = sorted(range(len(queries)), key=lambda index: queries[index].tokens[:-1].tobytes())
+    inputs = [queries[index].tokens[:-1] for index in order]
+    first_rows = [queries[index].first_row for index in order]
     # In sorted order, all that an input shares with earlier ones it shares with the one before.
     shared = [0, *(_common_length(a, b) for a, b in pairwise(inputs))]
     totals = [0]
@@ -105,16 +105,16 @@ def _common_length(a: Ids, b: Ids) -> int:
     return first if length and differ[first] else length
 
 
-def _unit(stem: Stem, requests: Sequence[Request], facts: Facts) -> Unit:
+def _unit(stem: Stem, queries: Sequence[Query], facts: Facts) -> Unit:
     depth = sum(map(len, stem))
     tokens: list[int] = []
     parents: list[int] = []
     nodes: list[int] = []
-    path: list[int] = []  # the nodes of the previous request
-    previous = requests[0].tokens[:0]
+    path: list[int] = []  # the nodes of the previous query
+    previous = queries[0].tokens[:0]
     chains = 0
-    for request in requests:
-        own = request.tokens[depth:-1]
+    for query in queries:
+        own = query.tokens[depth:-1]
         del path[_common_length(previous, own) :]
         if new := own[len(path) :].tolist():
             indices = range(len(tokens), len(tokens) + len(new))
@@ -122,7 +122,7 @@ def _unit(stem: Stem, requests: Sequence[Request], facts: Facts) -> Unit:
             path += indices
             tokens += new
             chains += 1
-        nodes += path[request.first_row - depth :]
+        nodes += path[query.first_row - depth :]
         previous = own
     as_tree = (
         not stem
@@ -135,6 +135,6 @@ def _unit(stem: Stem, requests: Sequence[Request], facts: Facts) -> Unit:
         np.array(tokens, np.int32),
         np.array(parents, np.int32),
         np.array(nodes, np.int32),
-        np.concatenate([request.tokens[-request.scored :] for request in requests]),
+        np.concatenate([query.tokens[-query.scored :] for query in queries]),
         as_tree,
     )

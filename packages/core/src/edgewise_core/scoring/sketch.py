@@ -34,6 +34,9 @@ def sketched_kl(reference: np.void | np.ndarray, row: Logits, normaliser: float)
     """KL(reference || row), in nats."""
     ids, logp, tail = reference["ids"], reference["logp"], float(reference["tail"])
     logq = row - np.float32(normaliser)
+    if (missing := int(ids.max()) + 1 - len(logq)) > 0:
+        # The source's vocabulary is padded further. Any weight that it puts there counts as lost.
+        logq = np.pad(logq, (0, missing), constant_values=logq.min() - 10)
     log_ratio = logq[ids].astype(np.float64) - logp
     rest = np.exp(logq)
     rest[ids[:TOP]] = 0

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from edgewise_core.cursor import Cursor
-from edgewise_core.engine import Engine, Logits, TreeEngine, check_tokens
+from edgewise_core.engine import Engine, Logits, TreeEngine, check_answer, check_tokens
 from edgewise_core.scoring.plan import Stem, Unit
 
 
@@ -46,7 +46,7 @@ class Walker:
         check_tokens(engine.facts, [int(unit.tokens.min()), int(unit.tokens.max())])
         self.cursor.tokens_run += len(unit.tokens)
         logits = engine.forward_tree(unit.tokens.tolist(), unit.parents.tolist(), scored)
-        return zip(scored, logits, strict=True)
+        return zip(scored, check_answer(engine.facts, logits, len(scored)), strict=True)
 
     def _chains(self, unit: Unit, scored: list[int]) -> Iterator[tuple[int, Logits]]:
         """Depth first: each chain starts by going back to its parent's position."""

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 from edgewise_core.backend import Backend
-from edgewise_core.errors import EdgewiseError, require
+from edgewise_core.errors import EdgewiseError, reason, require
 from edgewise_core.system.files import cache_folder, file_digest, staged
+from edgewise_core.system.hub import own_environment
 from edgewise_core.workers.process import Process, Worker, WorkerDiedError, guarded
 
 T = TypeVar("T")
@@ -26,21 +26,30 @@ _START_SECONDS = 120
 @contextlib.contextmanager
 def private_ray() -> Iterator[None]:
     """Start or join Ray inside this, and it calls nobody."""
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_AUTO_CONNECT="0")
-    from ray._private.node import Node
+    with own_environment():
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_AUTO_CONNECT="0")
+        from ray._private.node import Node
 
-    # Ray 2.61's API server asks the cloud metadata addresses who hosts it, even with usage
-    # reports and the dashboard off. Actors do not need it.
-    with mock.patch.object(Node, "start_api_server"):
-        yield
+        # Ray 2.61's API server asks the cloud metadata addresses who hosts it, even with usage
+        # reports and the dashboard off. Actors do not need it.
+        original = Node.start_api_server
+        Node.start_api_server = lambda *_, **__: None
+        try:
+            yield
+        finally:
+            Node.start_api_server = original
 
 
 class Cluster:
-    def __init__(self, address: str, backend: Backend, workers: int | None, threads: int) -> None:
+    def __init__(
+        self, address: str, backend: Backend, workers: int | None, threads: int, patience: float
+    ) -> None:
         require("ray", package="core", extra="ray")
-        self._backend, self._threads = backend, threads
+        self._backend, self._threads, self._patience = backend, threads, patience
         self._files = list(backend.files())
-        self._root = Path(os.path.commonpath([os.path.normpath(f.parent) for f in self._files]))
+        # The model's own folder may lie above all of its files.
+        folders = [*(file.parent for file in self._files), *filter(Path.is_dir, [backend.path])]
+        self._root = Path(os.path.commonpath(list(map(os.path.abspath, folders))))
         self._closed = False
         self._lock = threading.Lock()
         self._node_locks: dict[str, threading.Lock] = {}
@@ -56,7 +65,7 @@ class Cluster:
                     ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise EdgewiseError(
-                    f"Cannot join the Ray cluster at {address} ({error}). Give its head's "
+                    f"Cannot join the Ray cluster at {address} ({reason(error)}). Give its head's "
                     "HOST:PORT, or `local`."
                 ) from error
         # Asking Ray for memory keeps it from crowding a node. One always gets in somewhere.
@@ -74,7 +83,7 @@ class Cluster:
     def spawn(self) -> "_Actor":
         def start() -> Any:
             host = self._ray.remote(num_cpus=self._threads, memory=self._memory)(_Host)
-            return host.remote(self._threads)
+            return host.remote(self._threads, self._patience)
 
         return _Actor(self, self.use(start))
 
@@ -109,7 +118,7 @@ class Cluster:
             self._closed = True
 
     def _name(self, path: Path) -> Path:
-        return Path(os.path.normpath(path)).relative_to(self._root)
+        return Path(os.path.abspath(path)).relative_to(self._root)  # noqa: PTH100
 
     def _moved(self, folder: Path) -> Backend:
         """A copy of the backend in which every path at or below the model's is below `folder`."""
@@ -151,8 +160,8 @@ class _Actor:
                 if time.monotonic() > deadline:
                     raise EdgewiseError("The Ray cluster has no room for it.") from None
             except ray.exceptions.RayError as error:
-                reason = " ".join(str(error).split())[-300:]
-                raise WorkerDiedError(f"was lost, with its Ray actor or node ({reason})") from None
+                cause = f"was lost, with its Ray actor or node ({reason(error)})"
+                raise WorkerDiedError(cause) from None
         if isinstance(result, EdgewiseError):
             raise result
         return result
@@ -167,8 +176,8 @@ class _Actor:
 class _Host:
     """Runs on a node."""
 
-    def __init__(self, threads: int) -> None:
-        self._process = Process(threads)
+    def __init__(self, threads: int, patience: float) -> None:
+        self._process = Process(threads, patience)
         self._partial = contextlib.ExitStack()
         self._receiving: Path | None = None
 

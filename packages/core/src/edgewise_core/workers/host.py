@@ -5,7 +5,7 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from edgewise_core.backend import Backend, Model
 from edgewise_core.chat import ChatTemplate
-from edgewise_core.engine import Facts
+from edgewise_core.engine import Facts, Logits
 from edgewise_core.errors import ModelError
 from edgewise_core.generation.sampling import Sampling
 from edgewise_core.generation.sequence import Decoding, generate
@@ -25,9 +25,14 @@ from edgewise_core.scoring.walk import Walker
 from edgewise_core.system import machine
 from edgewise_core.vision.gallery import Shown, Slot, encode_shown
 from edgewise_core.vision.pictures import Size
+from edgewise_core.workers import identity
+from edgewise_core.workers.process import allow_cpu
+from edgewise_core.workers.thinking import Thinking
 
-ROW = [("logprob", "<f8"), ("best", "<i4")]
+ROW = [("token", "<i4"), ("logprob", "<f8"), ("best", "<i4")]
 """What is kept of each scored token: its log-probability, and the token that the model favours."""
+# No token takes this many times as long as the model's first call did.
+_STUCK = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,10 @@ class Description:
     settings: Mapping[str, Any]
     notices: Sequence[str]
     hardware: str
+    libraries: Sequence[str]
+    """The native libraries that the worker has loaded, the runtime's among them."""
+    build: str
+    """A hash of those, and of our own code."""
     bos_id: int | None
     eos_id: int | None
     stop_ids: Sequence[int]
@@ -50,7 +59,7 @@ class Description:
     chat: ChatTemplate | None
 
     def behaviour(self) -> list[Any]:
-        """What its results depend on, besides its files and the processor."""
+        """What its results depend on, besides its files, the processor and the build."""
         return [self.runtime, self.version, self.device, self.settings, self.facts]
 
 
@@ -62,12 +71,25 @@ class Text(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class Completion:
+    """Asks for the text that follows `tokens`."""
+
     tokens: Ids
     budget: int
     until: tuple[str, ...]
     sampling: Sampling
     stream: int
+    think_end: str | None = None
+
+
+class Written(NamedTuple):
+    """The outcome of a `Completion`."""
+
+    text: str
+    unfinished: bool
+    """It was cut off while the model was still thinking."""
+    rows: np.ndarray
+    """As from `score`, for each token that the source wrote. Empty without a source."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,36 +99,44 @@ class Reply:
     pictures_encoded: int
     notices: Sequence[str]
     hardware: str
+    build: str
     worker: tuple[str, int]
     peak_memory: int
 
 
 _model: Model
 _walker: Walker
-_hardware: str
+_description: Description
+_patience: float
+_first_call: float
 
 
-def load(backend: Backend, threads: int) -> Description:
-    global _model, _walker, _hardware
+def load(backend: Backend, threads: int, patience: float) -> Description:
+    global _model, _walker, _description, _patience, _first_call
+    code = identity.code_hash(backend)
     _model = backend.load(threads)
     _walker = Walker(_model.engine)
-    _hardware = machine.instruction_set()
     tokenizer, facts = _model.tokenizer, _model.engine.facts
+    started = time.process_time()
     check_row(_walker.cursor.last_row(probe_tokens(facts, 2, seed=0), 0))
+    _patience, _first_call = patience * threads, time.process_time() - started
     prefix = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     if prefix is None:
         raise ModelError(
             "The tokenizer names neither a BOS nor an EOS token, and a text's first token cannot "
             "be scored without one. Use the model's whole tokenizer, with its config."
         )
-    return Description(
+    libraries = identity.loaded_libraries()
+    _description = Description(
         facts=facts,
         runtime=_model.runtime,
         version=_model.version,
         device=_model.device,
         settings=dict(_model.settings),
         notices=list(_model.notices),
-        hardware=_hardware,
+        hardware=machine.instruction_set(),
+        libraries=libraries,
+        build=code + identity.libraries_hash(libraries),
         bos_id=tokenizer.bos_id,
         eos_id=tokenizer.eos_id,
         stop_ids=sorted(tokenizer.stop_ids),
@@ -114,6 +144,7 @@ def load(backend: Backend, threads: int) -> Description:
         prefix_text=tokenizer.decode([prefix], special=True),
         chat=tokenizer.chat,
     )
+    return _description
 
 
 def encode(texts: Sequence[Text]) -> list[Ids]:
@@ -126,20 +157,24 @@ def spell_pictures(sizes: Sequence[Size]) -> list[str]:
 
 
 def perform(shown: Sequence[Shown], share: bool, job: Callable[..., bytes], *args: Any) -> Reply:
-    """Run `score` or `continue_prompt`, with the pictures that its tokens name."""
+    """Run `score` or `complete`, with the pictures that its tokens name."""
     cursor, gallery = _walker.cursor, _model.gallery
     if gallery and gallery.show(shown, reuse=share):
         _walker.enter(())
     cursor.tokens_run, encoded = 0, gallery.encoded if gallery else 0
     told = len(_model.notices)
-    payload = job(*args)
+    try:
+        payload = job(*args)
+    finally:
+        allow_cpu(0)
     encoded = gallery.encoded - encoded if gallery else 0
     return Reply(
         payload,
         cursor.tokens_run,
         encoded,
         _model.notices[told:],
-        _hardware,
+        _description.hardware,
+        _description.build,
         (platform.node(), os.getpid()),
         machine.peak_memory(),
     )
@@ -147,37 +182,118 @@ def perform(shown: Sequence[Shown], share: bool, job: Callable[..., bytes], *arg
 
 def score(unit: Unit, as_reference: bool, reference: np.ndarray | None) -> bytes:
     """A ROW for each target: with its `sketch` if `as_reference`, or its `kl` from `reference`."""
-    extra = [("sketch", SKETCH)] if as_reference else [] if reference is None else [("kl", "<f4")]
-    rows = np.zeros(len(unit.targets), [*ROW, *extra])
-    for row, places in _walker.rows(unit):
+    length = sum(map(len, unit.stem)) + len(unit.tokens)
+    return _packed(_rows(_walker.rows(unit), unit.targets, length, as_reference, reference))
+
+
+def _rows(
+    logits: Iterable[tuple[Logits, list[int]]],
+    targets: Ids,
+    length: int,
+    as_reference: bool,
+    sketches: np.ndarray | None,
+) -> np.ndarray:
+    extra = [("sketch", SKETCH)] if as_reference else [] if sketches is None else [("kl", "<f4")]
+    rows = np.zeros(len(targets), [*ROW, *extra])
+    rows["token"] = targets
+    _expect(length)
+    for row, places in logits:
         normaliser, rows["best"][places] = log_normaliser(row)
-        rows["logprob"][places] = row[unit.targets[places]].astype(np.float64) - normaliser
+        rows["logprob"][places] = row[targets[places]].astype(np.float64) - normaliser
         if as_reference:
             rows["sketch"][places] = sketch(row, normaliser)
-        elif reference is not None:
-            rows["kl"][places] = sketched_kl(reference[places[0]], row, normaliser)
+        elif sketches is not None:
+            # Prompts that are the same for the model may not have been for the source.
+            distinct = {sketches[place].tobytes(): sketches[place] for place in places}
+            kl = {key: sketched_kl(one, row, normaliser) for key, one in distinct.items()}
+            rows["kl"][places] = [kl[sketches[place].tobytes()] for place in places]
+        _expect(length)
+    return rows
+
+
+def _expect(tokens: int) -> None:
+    """The next row of logits is at most this many tokens away."""
+    allow_cpu(_patience + _STUCK * _first_call * tokens)
+
+
+def complete(
+    stem: Stem, asked: Completion, as_reference: bool, reference: np.ndarray | None
+) -> bytes:
+    """A `Written`. The source sketches each row as it writes; the model writes its own text, and
+    is then fed the source's, from the rows in `reference`."""
+    prompt, tokenizer = asked.tokens.tolist(), _model.tokenizer
+    length = len(prompt) + asked.budget
+    draw, rows = asked.sampling.sampler(asked.stream), []
+
+    def sampler(row: Logits) -> int:
+        token = draw(row)
+        _expect(length)
+        if as_reference:
+            rows.append(_rows([(row, [0])], np.array([token], np.int32), length, True, None))
+        return token
+
+    thinking = Thinking(tokenizer, prompt, asked.think_end)
+    # Stop strings end the answer, and not the thinking before it.
+    until = () if asked.think_end else asked.until
+    state = Decoding(
+        asked.budget,
+        stop_ids=tokenizer.stop_ids,
+        stop_strings=until,
+        tokenizer=tokenizer,
+        sampler=sampler,
+    )
+    _expect(length)
+    if _model.generate is not None:
+        _walker.enter(())
+        text, tokens_run = _model.generate(prompt, state, asked.sampling)
+        _walker.cursor.tokens_run += tokens_run
+    else:
+        start = _walker.enter(stem)
+        for _ in generate(_walker.cursor, prompt[start:], state, start):
+            answer = thinking.answer(state.text, state.tokens)
+            if answer and answer != _before(asked.until, answer):
+                break
+        text = state.text
+    tokens = state.tokens[:-1] if state.finish_reason == "eos" else state.tokens
+    unfinished = thinking.unfinished(text, tokens, state.finish_reason == "length")
+    if asked.think_end:
+        answer = thinking.answer(text, tokens)
+        text = _before(asked.until, text.lstrip() if answer is None else answer)
+    if reference is not None and len(reference):
+        rows = [_follow(prompt, len(prompt) - 1 if _model.generate is None else 0, reference)]
+    packed = _packed(np.concatenate(rows) if rows else np.zeros(0, ROW))
+    return json.dumps([text, unfinished]).encode() + b"\n" + packed
+
+
+def _before(stops: Sequence[str], text: str) -> str:
+    for stop in filter(None, stops):
+        text = text.partition(stop)[0]
+    return text
+
+
+def _follow(prompt: list[int], held: int, source: np.ndarray) -> np.ndarray:
+    """Score the source's tokens after a prompt of which the engine holds the first `held`."""
+    tokens = [*prompt, *source["token"][:-1].tolist()]
+    blocks = _walker.cursor.feed(tokens[held:], held, len(source))
+    logits = ((row, [n]) for n, row in enumerate(row for block in blocks for row in block))
+    return _rows(logits, source["token"], len(tokens), False, source["sketch"])
+
+
+def _packed(rows: np.ndarray) -> bytes:
     payload = io.BytesIO()
     np.save(payload, rows, allow_pickle=False)
     return payload.getvalue()
 
 
-def continue_prompt(stem: Stem, prompt: Prompt) -> bytes:
-    state = Decoding(
-        prompt.budget,
-        stop_ids=_model.tokenizer.stop_ids,
-        stop_strings=prompt.until,
-        tokenizer=_model.tokenizer,
-        sampler=prompt.sampling.sampler(prompt.stream),
-    )
-    if _model.generate is not None:
-        _walker.enter(())
-        text, tokens_run = _model.generate(prompt.tokens.tolist(), state, prompt.sampling)
-        _walker.cursor.tokens_run += tokens_run
-    else:
-        start = _walker.enter(stem)
-        list(generate(_walker.cursor, prompt.tokens[start:].tolist(), state, start))
-        text = state.text
-    return json.dumps(text).encode()
+def read_rows(payload: bytes) -> np.ndarray:
+    rows: np.ndarray = np.load(io.BytesIO(payload), allow_pickle=False)
+    return rows
+
+
+def read_written(payload: bytes) -> Written:
+    head, _, rows = payload.partition(b"\n")
+    text, unfinished = json.loads(head)
+    return Written(text, unfinished, read_rows(rows))
 
 
 def measure_speed() -> dict[str, float]:

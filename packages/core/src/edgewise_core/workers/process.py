@@ -18,7 +18,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
-from edgewise_core.errors import EdgewiseError, reason
+from edgewise_core.errors import EdgewiseError, UsageError, reason
+from edgewise_core.system.hub import NO_TELEMETRY
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
@@ -99,6 +100,7 @@ class Process:
             stderr=self._log,
             env={
                 **os.environ,
+                **NO_TELEMETRY,
                 **(thread_limits(threads) if threads else {}),
                 "PYTHONPATH": os.pathsep.join(sys.path),
             },
@@ -144,7 +146,7 @@ class Process:
         elif code >= 0:
             cause = f"exited with code {code}"
         elif -code == signal.SIGPROF:
-            cause = "computed for far longer than its work can take, so it was stuck"
+            cause = "was stuck in one step of the model (EDGEWISE_PATIENCE sets for how long)"
         elif self._keeper.dismissed.is_set():
             cause = "was closed"
         elif -code == signal.SIGKILL:
@@ -203,18 +205,22 @@ def _activity(pid: int) -> list[Any] | None:
         return None
 
 
-@contextlib.contextmanager
-def cpu_limit(seconds: float) -> Iterator[None]:
-    """In a worker: die once the block has computed for this long. It needs no GIL, and time spent
-    waiting for a busy machine does not count."""
-    if sys.platform == "win32":
-        yield
-        return
-    signal.setitimer(signal.ITIMER_PROF, min(seconds, 1e8))
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+def allow_cpu(seconds: float) -> None:
+    """In a worker: die after computing for this long, unless it is called again; 0 ends that.
+
+    It needs no GIL, and time spent waiting for a busy machine does not count.
+    """
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_PROF, min(seconds, 1e8))
+
+
+def default_patience() -> float:
+    """The seconds for which a worker that scores may make no progress."""
+    text = os.environ.get("EDGEWISE_PATIENCE") or "120"
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e8:
+            return float(text)
+    raise UsageError(f"EDGEWISE_PATIENCE is {text!r}. Give a number of seconds, such as 600.")
 
 
 def serve(parent: int) -> None:

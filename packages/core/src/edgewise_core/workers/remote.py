@@ -1,24 +1,19 @@
-"""A model on its workers, here or on a cluster."""
+"""The parent's handle on a model in workers, here or on a cluster. `host` is their side."""
 
-import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from edgewise_core.backend import Backend
-from edgewise_core.errors import EdgewiseError, ModelError
+from edgewise_core.errors import EdgewiseError, ModelError, Notify
 from edgewise_core.scoring.plan import Ids
 from edgewise_core.system import machine
-from edgewise_core.system.files import content_hash, file_digest, joined_hash
+from edgewise_core.system.files import joined_hash
 from edgewise_core.workers import host
+from edgewise_core.workers.identity import ModelFiles, code_hash
 from edgewise_core.workers.pool import JobError, Pool
-from edgewise_core.workers.process import Process, Worker
+from edgewise_core.workers.process import Process, Worker, default_patience
 
 T = TypeVar("T")
 
@@ -29,6 +24,8 @@ class Totals:
     pictures_encoded: int = 0
     units: int = 0
     resumed_units: int = 0
+    seconds: float = 0.0
+    """Spent on jobs, once the model had loaded."""
     notices: set[str] = field(default_factory=set)
     hardware: set[str] = field(default_factory=set)
     peak_memory: dict[tuple[str, int], int] = field(default_factory=dict)
@@ -41,7 +38,7 @@ class Totals:
         self.peak_memory[reply.worker] = reply.peak_memory
 
 
-class Runner:
+class RemoteModel:
     """Loads the model when it is first needed, or at `start`. `close` ends the workers."""
 
     def __init__(
@@ -53,7 +50,7 @@ class Runner:
         share: bool = True,
         fresh: bool = False,
         ray: str | None = None,
-        notify: Callable[[str], None],
+        notify: Notify,
     ) -> None:
         self.backend = backend
         self.share = share
@@ -65,36 +62,33 @@ class Runner:
         self._pool: Pool[host.Description] | None = None
         self._description: host.Description | None = None
         self._cluster = None
+        self._patience = default_patience()
+        if most := getattr(backend, "most_workers", None):
+            if workers and workers > most:
+                notify(f"This model's device takes {most} of the {workers} workers.")
+            workers = min(workers or most, most)
+        self.files = ModelFiles(backend)
         if ray is None:
             self.workers, self.threads = machine.split(backend.memory(), workers, threads)
         else:
             from edgewise_core.workers.cluster import Cluster
 
             self.threads = threads or 1
-            self._cluster = Cluster(ray, backend, workers, self.threads)
+            self._cluster = Cluster(ray, backend, workers, self.threads, self._patience)
             self.workers = self._cluster.workers
-        self._digests: Future[list[bytes]] = Future()
-        # An executor's thread would hold up the exit after Ctrl-C.
-        threading.Thread(target=self._hash_files, daemon=True).start()
-
-    def _hash_files(self) -> None:
-        try:
-            self._digests.set_result(list(map(file_digest, self.backend.files())))
-        except Exception as error:
-            self._digests.set_exception(error)
 
     @property
     def content_hash(self) -> str:
-        return joined_hash(self._digests.result())
+        return joined_hash(self.files.digests)
 
     @property
     def description(self) -> host.Description:
         return self._description or self.start().ready()
 
-    def hardware(self) -> list[str]:
-        """The kinds of processor that the model has loaded on so far."""
-        models = [self.description, *(self._pool.started if self._pool else [])]
-        return sorted({model.hardware for model in models})
+    def platforms(self) -> list[tuple[str, str]]:
+        """The processors and builds that the model is loaded on."""
+        models = self._pool.started if self._pool and self._pool.ready() else [self.description]
+        return sorted({(model.hardware, model.build) for model in models})
 
     def assume(self, description: host.Description) -> None:
         """Take a stored description, so that the model is loaded only if there is work left."""
@@ -108,13 +102,15 @@ class Runner:
             def setup(worker: Worker) -> host.Description:
                 backend = self.backend
                 if self._cluster:
-                    backend = self._cluster.place(worker, self._digests.result())
+                    backend = self._cluster.place(worker, self.files.digests)
                 if self._cluster and worker.call(code_hash, backend) != code_hash(self.backend):
                     raise EdgewiseError(
                         "A Ray node has another version of Edgewise or NumPy. Install the same "
                         "versions on every node."
                     )
-                description = worker.call(host.load, backend, self.threads)
+                description = worker.call(host.load, backend, self.threads, self._patience)
+                if not self._cluster:  # a node's copy is checked as it arrives
+                    self.files.check_same()
                 self.load_seconds = self.load_seconds or time.perf_counter() - started
                 self._description = first = self._description or description
                 if first.behaviour() != description.behaviour():
@@ -125,7 +121,10 @@ class Runner:
                     )
                 return description
 
-            spawn = self._cluster.spawn if self._cluster else lambda: Process(self.threads)
+            def local() -> Worker:
+                return Process(self.threads, self._patience)
+
+            spawn = self._cluster.spawn if self._cluster else local
             self._pool = Pool([spawn] * self.workers, setup)
         return self._pool
 
@@ -157,7 +156,7 @@ class Runner:
         return {
             "path": str(self.backend.path),
             "hash": self.content_hash,
-            "size_mb": sum(path.stat().st_size for path in self.backend.files()) / 2**20,
+            "size_mb": self.files.size / 2**20,
             "runtime": model.runtime,
             "version": model.version,
             "device": model.device,
@@ -168,12 +167,3 @@ class Runner:
             "sharing": sharing if self.share else "none",
             "notices": [*model.notices, *sorted(self.totals.notices)],
         }
-
-
-def code_hash(backend: Backend) -> str:
-    """A hash of our own code, which changes more often than its version number."""
-    files: list[Path] = []
-    for name in "edgewise_core", type(backend).__module__.partition(".")[0]:
-        top = Path(sys.modules[name].__file__ or "")
-        files += sorted(top.parent.rglob("*.py")) if top.name == "__init__.py" else [top]
-    return content_hash(files) + np.__version__
