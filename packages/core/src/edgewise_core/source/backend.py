@@ -4,9 +4,9 @@ from pathlib import Path
 
 from edgewise_core.backend import Backend, Model
 from edgewise_core.errors import UsageError, require
-from edgewise_core.source.checkpoint import Checkpoint
+from edgewise_core.source.checkpoint import Checkpoint, narrow_type, stored_values
 from edgewise_core.tokenizer_files import load_tokenizer
-from edgewise_core.vision.gallery import Gallery
+from edgewise_core.vision.gallery import MODEL_TYPES, Gallery
 
 
 class SourceBackend:
@@ -23,8 +23,12 @@ class SourceBackend:
         return self._files
 
     def memory(self) -> int:
-        # 16-bit weights double, and are mapped beside their copy while they load.
-        return 3 * sum(path.stat().st_size for path in self.files()) + 600 * 2**20
+        values = stored_values(self.checkpoint.shards)
+        mapped = narrow_type(values) and self.checkpoint.model_type not in MODEL_TYPES
+        # Otherwise 16-bit weights are mapped beside their float32 copy while they load.
+        narrow_bytes = 2 if mapped else 6
+        sizes = (count * (4 if kind == "F32" else narrow_bytes) for kind, count in values.items())
+        return sum(sizes) + 600 * 2**20
 
     def load(self, threads: int) -> Model:
         import torch
@@ -33,7 +37,7 @@ class SourceBackend:
         from edgewise_core.source.engine import TransformersEngine
         from edgewise_core.source.model import SourceModel
 
-        source = SourceModel(self.path, threads)
+        source = SourceModel(self.path, threads, mapped="all")
         gallery = Gallery(source.embed_picture) if source.sees else None
         return Model(
             engine=TransformersEngine(source.model, gallery),

@@ -1,13 +1,16 @@
 """A Hugging Face model's folder, read without torch or transformers."""
 
 import functools
+import math
 import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.errors import EdgewiseError, ModelError
+from edgewise_core.errors import EdgewiseError, ModelError, reason
 from edgewise_core.source.record import SourceName
 from edgewise_core.system.files import file_digest, joined_hash, read_json_object
 from edgewise_core.system.hub import model_folder
@@ -102,6 +105,21 @@ class Checkpoint:
         return next((size for size in sizes if type(size) is int and size > 0), None)
 
     @property
+    def legacy_rope(self) -> dict[str, Any]:
+        """Options for transformers 4's from_pretrained, which passes over the `rope_parameters`
+        that version 5 saves, and would rotate by its defaults."""
+        if not (rope := dict(self.config.get("rope_parameters") or {})):
+            return {}
+        if "rope_theta" not in rope:
+            raise ModelError(f"The RoPE of {self.name} needs transformers 5. Upgrade it.")
+        options = {k: rope.pop(k) for k in ("rope_theta", "partial_rotary_factor") if k in rope}
+        if options.get("partial_rotary_factor") == 1:
+            del options["partial_rotary_factor"]
+        if (kind := rope.get("rope_type", "default")) != "default":
+            options["rope_scaling"] = rope | {"type": kind}
+        return options
+
+    @property
     def stop_ids(self) -> list[int]:
         """Those that the configs declare. A tokenizer's `stop_ids` add its own end token."""
         return TokenizerConfig.read(self.folder).model_ids("eos_token_id")
@@ -146,6 +164,31 @@ class Checkpoint:
     def source(self) -> SourceName:
         """What to record. For a folder this reads all the weights: ask before the export does."""
         return SourceName(self.name, self.revision, None if self.revision else self.content_hash)
+
+
+def stored_values(shards: Sequence[Path]) -> Counter[str]:
+    """How many weights are stored in each floating type, such as "BF16". It needs safetensors."""
+    import safetensors
+
+    counts: Counter[str] = Counter()
+    for shard in shards:
+        try:
+            with safetensors.safe_open(shard, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118
+                    part = file.get_slice(name)
+                    if "F" in part.get_dtype() and not name.endswith(".inv_freq"):
+                        counts[part.get_dtype()] += math.prod(part.get_shape())
+        except (safetensors.SafetensorError, OSError) as error:
+            raise ModelError(
+                f"Cannot read {shard} ({reason(error)}). Download or copy it again."
+            ) from error
+    return counts
+
+
+def narrow_type(values: Mapping[str, int]) -> str | None:
+    """The one 16-bit type of a checkpoint with these `stored_values`, beside any float32."""
+    kinds = values.keys() - {"F32"}
+    return kinds.pop() if kinds in ({"BF16"}, {"F16"}) else None
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -11,9 +11,18 @@ from transformers import DynamicCache
 
 from edgewise_core.engine import Facts, Logits, tree_layout
 from edgewise_core.probes import probe_tokens
+from edgewise_core.source.model import LEGACY
 from edgewise_core.vision.gallery import Gallery
 
 _ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
+def _caches_plainly(model: Any) -> bool:
+    if LEGACY:  # Gemma 2's windows work only with a cache of its own
+        special = getattr(model.config, "cache_implementation", None)
+        return bool(model._supports_cache_class) and not (special or model._is_stateful)
+    layers = DynamicCache(config=model.config).layers
+    return {type(layer).__name__ for layer in layers} <= _ATTENTION_CACHES
 
 
 class TransformersEngine:
@@ -33,10 +42,9 @@ class TransformersEngine:
         )
         tokens = probe_tokens(self.facts, 8, seed=0)
         plain = self.forward(tokens, 0, len(tokens))
-        layers = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
         # Length-dependent RoPE gives a prefix other positions in a longer text.
-        rope = str(getattr(config, "rope_parameters", ""))
-        if not layers <= _ATTENTION_CACHES or "longrope" in rope or "dynamic" in rope:
+        rope = str(getattr(config, "rope_scaling" if LEGACY else "rope_parameters", ""))
+        if not _caches_plainly(model) or "longrope" in rope or "dynamic" in rope:
             return
 
         def go_back() -> Logits:

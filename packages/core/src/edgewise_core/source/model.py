@@ -2,44 +2,105 @@
 
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import transformers
 
-from edgewise_core.errors import ModelError
-from edgewise_core.system.files import read_json_object
+from edgewise_core.errors import ModelError, reason
+from edgewise_core.source.checkpoint import Checkpoint, stored_values
+from edgewise_core.source.widen import stays_wide, stored_dtype, widen
 from edgewise_core.vision.gallery import MODEL_TYPES, Embeddings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+LEGACY = transformers.__version__.startswith("4.")
+"""ipex-llm needs transformers 4.45."""
+
 
 class SourceModel:
-    """In float32, on CUDA if there is one."""
+    """It computes in float32, on CUDA if there is one. On the CPU, the 16-bit weights that `mapped`
+    names stay in their file and are widened on use."""
 
-    def __init__(self, folder: Path, threads: int) -> None:
+    def __init__(
+        self, folder: Path, threads: int, mapped: Literal["none", "matrices", "all"] = "none"
+    ) -> None:
         torch.set_num_threads(threads)
-        self.folder = folder
-        self.sees = read_json_object(folder / "config.json").get("model_type") in MODEL_TYPES
+        self.folder, self._checkpoint = folder, Checkpoint.find(folder)
+        self.sees = self._checkpoint.model_type in MODEL_TYPES and not LEGACY
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        kind = "AutoModelForImageTextToText" if self.sees else "AutoModelForCausalLM"
+        dtype = stored_dtype(self._checkpoint.shards)
+        narrow = mapped != "none" and dtype != torch.float32
+        model = None
+        if narrow and self.device == "cpu" and not self.sees:
+            model = self._load_narrow(dtype, tables=mapped == "all")
+        self.model = self._load(torch.float32) if model is None else model
+
+    def _load_narrow(self, dtype: Any, *, tables: bool) -> Any:
+        """None if it would not compute just what it does in float32."""
+        model = self._load(dtype)
+        wide = sum(w.numel() for w in model.state_dict().values() if w.dtype == torch.float32)
+        if wide < stored_values(self._checkpoint.shards)["F32"]:
+            return None
+        widen(model, tables=tables)
+        return model if stays_wide(model) else None
+
+    def _load(self, dtype: Any) -> Any:
+        options: dict[str, Any] = {"torch_dtype" if LEGACY else "dtype": dtype}
+        if self._checkpoint.text_config.get("attn_logit_softcapping"):
+            options["attn_implementation"] = "eager"  # sdpa leaves the cap out
+        config = self._config()
         try:
-            model, report = getattr(transformers, kind).from_pretrained(
-                folder,
-                dtype=torch.float32,
+            model, report = self._loader(config).from_pretrained(
+                self.folder,
+                config=config,
                 trust_remote_code=False,
                 use_safetensors=True,
                 output_loading_info=True,
+                **options,
             )
-            self.model = model.to(self.device).eval()
-        except torch.OutOfMemoryError:
+            model = model.to(self.device).eval()
+        except torch.cuda.OutOfMemoryError:
             raise ModelError(
                 "The source model does not fit the GPU in float32. To run it on the CPU, set "
                 "CUDA_VISIBLE_DEVICES to nothing."
             ) from None
         if missing := sorted(report["missing_keys"]):
-            raise ModelError(f"{folder} lacks weights such as {missing[0]}. Fetch it again.")
+            raise ModelError(f"{self.folder} lacks weights such as {missing[0]}. Fetch it again.")
+        return model
+
+    def _config(self) -> Any:
+        kind = self._checkpoint.model_type
+        if kind not in transformers.CONFIG_MAPPING:
+            raise ModelError(
+                f"transformers {transformers.__version__} does not know the model type {kind}, and "
+                "a model's own code is never run. Upgrade transformers, or name another source."
+            )
+        try:
+            if LEGACY:
+                values = self._checkpoint.config | self._checkpoint.legacy_rope
+                return transformers.CONFIG_MAPPING[kind].from_dict(values)
+            return transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except ModelError:
+            raise
+        except Exception as error:  # each field's validator raises its own kind
+            raise ModelError(
+                f"transformers {transformers.__version__} cannot take the config of {self.folder}: "
+                f"{reason(error)}. Mend it, or upgrade transformers."
+            ) from error
+
+    def _loader(self, config: Any) -> Any:
+        """Any vision-language model can be given text, though few can be shown our pictures."""
+        kind = type(config)
+        if not self.sees and kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        if not LEGACY and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        raise ModelError(
+            f"transformers {transformers.__version__} cannot continue a text with a "
+            f"{config.model_type} model. Name the language model that was exported."
+        )
 
     @functools.cached_property
     def image_processor(self) -> Any:

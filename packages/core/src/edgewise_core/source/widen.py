@@ -4,34 +4,34 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
+from torch.overrides import TorchFunctionMode
 
+from edgewise_core.source.checkpoint import narrow_type, stored_values
+
+_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 # Widened at a time: few enough to stay in the processor's cache until they are used.
 _VALUES = 2**19
 
 
 def stored_dtype(shards: Sequence[Path]) -> Any:
     """The type to load a checkpoint in, so that its matrices are neither copied nor rounded."""
-    kinds = set()
-    for shard in shards:
-        with safetensors.safe_open(shard, framework="pt") as file:
-            # transformers keeps a router in float32, whatever the others are.
-            names = [name for name in file.keys() if not name.endswith(".gate.weight")]  # noqa: SIM118
-            parts = map(file.get_slice, names)
-            kinds |= {part.get_dtype() for part in parts if len(part.get_shape()) > 1}
-    narrow = {"BF16": torch.bfloat16, "F16": torch.float16}
-    return narrow.get(kinds.pop(), torch.float32) if len(kinds) == 1 else torch.float32
+    return _NARROW.get(narrow_type(stored_values(shards)) or "", torch.float32)
 
 
-def widen(model: Any) -> None:
-    """Make a transformers model give the logits that it would if it were loaded in float32."""
+def widen(model: Any, *, tables: bool = False) -> None:
+    """Make a transformers model give the logits that it would if it were loaded in float32.
+
+    With `tables`, its embedding tables stay in 16 bits as well.
+    """
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             if not parameter.is_floating_point() or parameter.dtype == torch.float32:
                 continue
             if type(module) is torch.nn.Linear and parameter.ndim == 2:
                 module.__class__ = _Linear
+            elif tables and _is_table(module):
+                module.__class__ = _Embedding
             elif parameter.ndim == 3 and hasattr(module, "down_proj"):  # a layer's experts
                 if not module._forward_pre_hooks:
                     module.register_forward_pre_hook(_widen_experts)
@@ -45,13 +45,46 @@ def widen(model: Any) -> None:
             module.embed_scale.fill_(module.scalar_embed_scale)
 
 
+def stays_wide(model: Any) -> bool:
+    """False if a widened model rounds a value to the type of its weights, or fails on that."""
+    try:
+        with torch.inference_mode(), _Watch() as watch:
+            model(torch.arange(4)[None], use_cache=False)
+    except RuntimeError:
+        return False
+    return not watch.rounded
+
+
+class _Watch(TorchFunctionMode):  # type: ignore[misc]
+    rounded = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.dtype in _NARROW.values():
+            self.rounded |= func.__name__ not in ("embedding", "__get__")
+        return result
+
+
+def _is_table(module: Any) -> bool:
+    return type(module) is torch.nn.Embedding or hasattr(module, "scalar_embed_scale")
+
+
+class _Embedding(torch.nn.Embedding):  # type: ignore[misc]
+    def forward(self, ids: Any) -> Any:
+        return super().forward(ids).float() * getattr(self, "embed_scale", 1)
+
+
 class _Linear(torch.nn.Linear):  # type: ignore[misc]
     def forward(self, x: Any) -> Any:
         if self.weight.dtype == x.dtype:
             return super().forward(x)
-        parts = self.weight.split(max(256, _VALUES // self.in_features))
-        y = torch.cat([x @ part.to(x.dtype).T for part in parts], -1)
-        return y if self.bias is None else y + self.bias
+        # Whole blocks of rows, with the bias inside the product, keep the bits of one product.
+        rows = max(256, _VALUES // self.in_features // 64 * 64)
+        parts = self.weight.split(rows)
+        biases = [None] * len(parts) if self.bias is None else self.bias.split(rows)
+        linear = torch.nn.functional.linear
+        pairs = zip(parts, biases, strict=True)
+        return torch.cat([linear(x, part.to(x.dtype), bias) for part, bias in pairs], -1)
 
 
 def _widen_experts(module: Any, _: Any) -> None:
