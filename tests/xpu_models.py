@@ -84,6 +84,18 @@ def save_variant(folder, name, **saving):
     return model
 
 
+def write(source, output, *, bits=4, threads=1):
+    """What `convert` writes, without the workers that then measure it."""
+    from edgewise_core.source.checkpoint import Checkpoint
+    from edgewise_core.source.record import Record
+    from edgewise_xpu_gen.weights.conversion import write_folder
+
+    checkpoint = Checkpoint.find(source)
+    write_folder(checkpoint, output, bits, threads, print)
+    Record(checkpoint.source).write(output)
+    return output
+
+
 def save_moonlight_tokenizer(folder):
     """A tiktoken file of single bytes, with Moonlight's special tokens after them."""
     for name in "tokenizer.json", "chat_template.jinja", "generation_config.json":

@@ -4,8 +4,8 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from edgewise_xpu_gen import cli, convert, load
-from xpu_models import save_variant
+from edgewise_xpu_gen import cli, load
+from xpu_models import save_variant, write
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def checkpoint(tmp_path_factory):
 def converted(checkpoint, tmp_path_factory):
     @functools.cache
     def make(name, bits):
-        return convert(checkpoint(name)[0], tmp_path_factory.mktemp(f"{name}-{bits}"), bits=bits)
+        return write(checkpoint(name)[0], tmp_path_factory.mktemp(name) / str(bits), bits=bits)
 
     return make
 

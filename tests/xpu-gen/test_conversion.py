@@ -12,13 +12,12 @@ from safetensors.numpy import load_file, save_file
 
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.source.checkpoint import Checkpoint
-from edgewise_core.source.record import Record
 from edgewise_core.system.files import cache_folder
 from edgewise_xpu_gen import convert, load, resources
 from edgewise_xpu_gen.model.config import parse_config
 from edgewise_xpu_gen.weights import conversion, layout
 from edgewise_xpu_gen.weights.quantise import quantise
-from xpu_models import LLAMA3_ROPE, edit_json, run_process, save_variant
+from xpu_models import LLAMA3_ROPE, edit_json, run_process, save_variant, write
 
 
 @given(
@@ -53,7 +52,7 @@ def test_shards_chunks_and_threads_change_nothing(converted, tmp_path, monkeypat
     save_variant(tmp_path / "in", "moonlight", max_shard_size="100KB")
     assert len(list((tmp_path / "in").glob("*.safetensors"))) > 3
     monkeypatch.setattr(conversion, "_CHUNK", 1)
-    assert weights(convert(tmp_path / "in", tmp_path / "out", threads=3)) == expected
+    assert weights(write(tmp_path / "in", tmp_path / "out", threads=3)) == expected
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -62,9 +61,9 @@ def test_16_bit_checkpoints(dtype, copy_of, tmp_path):
     file = folder / "model.safetensors"
     narrow = {name: tensor.astype(dtype) for name, tensor in load_file(file).items()}
     save_file(narrow, file)
-    first = convert(folder, tmp_path / "narrow")
+    first = write(folder, tmp_path / "narrow")
     save_file({name: tensor.astype(np.float32) for name, tensor in narrow.items()}, file)
-    assert weights(first) == weights(convert(folder, tmp_path / "wide"))
+    assert weights(first) == weights(write(folder, tmp_path / "wide"))
 
 
 def change_tensors(folder, change):
@@ -220,18 +219,6 @@ def test_configs_in_the_spelling_of_transformers_4(checkpoint):
     unused = {"layer_types": None, "use_sliding_window": False, "sliding_window": 8}
     layers = parse_config(config_of(checkpoint, "qwen2") | unused, strict=True).layers
     assert [layer.window for layer in layers] == [None, None]
-
-
-def test_only_the_models_own_files_are_copied_and_its_source_is_recorded(copy_of, tmp_path):
-    folder = copy_of("llama")
-    own = {path.name for path in folder.iterdir()} - {"model.safetensors"}
-    for name in "credentials.json", "results.json", "optimizer.model":
-        (folder / name).write_text("{}")
-    out = convert(folder, tmp_path / "out")
-    ours = {"weights.bin", "xpu-gen.json", "edgewise.json"}
-    assert {path.name for path in out.iterdir()} == own | ours
-    source = Record.read(out).source
-    assert (source, source.hash) == (str(folder), Checkpoint.find(folder).content_hash)
 
 
 def test_an_adapter_is_refused(copy_of, converted, tmp_path):

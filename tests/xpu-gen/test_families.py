@@ -17,7 +17,7 @@ from edgewise_xpu_gen import convert
 from edgewise_xpu_gen.backend import open_model
 from edgewise_xpu_gen.model.config import parse_config
 from tiny_models import reference_logits, tiny_tokenizer
-from xpu_models import edit_json, unsettle
+from xpu_models import edit_json, unsettle, write
 
 COLUMN = "xpu-convert, native"
 TOKENS = random.Random(0).choices(range(320), k=families.LENGTH)
@@ -45,7 +45,7 @@ def case(tmp_path_factory):
         source = families.save_family(folder / "source", CASES[name][0], **CASES[name][1])
         model = unsettle(AutoModelForCausalLM.from_pretrained(source))
         model.save_pretrained(source)
-        return model, convert(source, folder / "converted", bits=32)
+        return model, write(source, folder / "converted", bits=32)
 
     return make
 
@@ -111,7 +111,7 @@ def test_gemma_3_with_pictures_and_the_spelling_of_transformers_4(tmp_path, engi
     model.save_pretrained(tmp_path / "source")
     tiny_tokenizer().save_pretrained(tmp_path / "source")
     edit_json(tmp_path / "source/config.json", text_config=text | {"model_type": "gemma3_text"})
-    engine = engine_of(convert(tmp_path / "source", tmp_path / "out", bits=32), engine_name)
+    engine = engine_of(write(tmp_path / "source", tmp_path / "out", bits=32), engine_name)
     np.testing.assert_allclose(
         all_logits(engine, TOKENS), reference_logits(model)(TOKENS), atol=1e-3
     )

@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from edgewise_core import Answer as Generation
     from edgewise_core import Options, Prompt, Sampling
     from edgewise_xpu_gen.generate import Generator, load
-    from edgewise_xpu_gen.weights.conversion import convert
+    from edgewise_xpu_gen.weights.export import convert
 
 __all__ = ["Generation", "Generator", "Options", "Prompt", "Sampling", "convert", "load"]
 __getattr__ = exports(
     __name__,
     {
-        ".weights.conversion": ["convert"],
+        ".weights.export": ["convert"],
         ".generate": ["Generator", "load"],
         "edgewise_core": ["Answer as Generation", "Options", "Prompt", "Sampling"],
     },

@@ -74,5 +74,5 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
 @functools.cache
 def _code_hash() -> str:
     package = Path(__file__).parent
-    sources = [package / name for name in ("jit.py", "weights/layout.py", "weights/quantise.py")]
+    sources = [package / "jit.py", package / "weights/layout.py"]
     return content_hash([*sources, *sorted((package / "native").rglob("*.py"))])

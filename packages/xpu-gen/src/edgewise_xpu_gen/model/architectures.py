@@ -54,6 +54,8 @@ def decoder(ops: Operations[T], config: Config) -> T:
             h = norm(h, f"{module}.post_feedforward_layernorm")
         x = ops.add(x, scaled(h, config.residual_scale))
     x = scaled(norm(ops.wanted(x), "model.norm"), config.logit_scale)
+    if config.bridged:
+        x = ops.linear(x, Weight("bridge.weight", {"bridge.weight": width}, width, 8))
     return ops.linear(x, table if config.tied else head)
 
 

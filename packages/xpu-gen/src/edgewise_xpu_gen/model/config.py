@@ -1,7 +1,7 @@
 """What a config.json says about a model's arithmetic. What is not implemented is refused."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from edgewise_core.errors import ModelError
@@ -13,6 +13,7 @@ MAX_LAYERS = 512
 MAX_EXPERTS = 1024
 MAX_HEAD_VALUES = 2**16
 """In all heads of a layer together. DeepSeek-V3 has a quarter of that."""
+BRIDGE_KEY = "edgewise_bridge"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
@@ -67,6 +68,8 @@ class Config:
     logit_scale: float
     eps: float
     tied: bool
+    bridged: bool
+    """Calibration has put a matrix before a tied head, so that it could rotate the table."""
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
@@ -85,6 +88,7 @@ def parse_config(raw: Mapping[str, Any], *, strict: bool = False) -> Config:
             "The model is already quantised (config.json has a quantization_config). "
             "Give its 16- or 32-bit original."
         )
+    bridged = raw.get(BRIDGE_KEY) is True
     if raw.get("model_type") == "gemma3" and isinstance(raw.get("text_config"), dict):
         tied = {"tie_word_embeddings": raw.get("tie_word_embeddings", True)}
         raw = {"model_type": "gemma3_text", **raw["text_config"], **tied}
@@ -105,7 +109,7 @@ def parse_config(raw: Mapping[str, Any], *, strict: bool = False) -> Config:
                     f"{family}. If it does not change the model's arithmetic, remove it from a "
                     f"copy of the model. Otherwise: {OTHER_WAY}"
                 )
-    return config
+    return replace(config, bridged=bridged)
 
 
 def _parse(family: str, values: Values) -> Config:
@@ -159,6 +163,7 @@ def _parse(family: str, values: Values) -> Config:
         logit_scale=1 / values.number("logits_scaling", 1) if granite else 1,
         eps=values.number("rms_norm_eps", 1e-6),
         tied=values.flag("tie_word_embeddings"),
+        bridged=False,
         qkv_bias=bias or family == "qwen2",
         output_bias=bias,
         mlp_bias=family in ("llama", "smollm3", "granite") and values.flag("mlp_bias"),

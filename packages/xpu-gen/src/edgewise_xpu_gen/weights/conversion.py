@@ -1,4 +1,4 @@
-"""Writing a converted folder, at a place that the user names or in the cache."""
+"""Writing a converted folder, and keeping one in the cache."""
 
 import contextlib
 import hashlib
@@ -6,24 +6,27 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError, reason, silent
+from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError, reason
 from edgewise_core.source.checkpoint import Checkpoint
-from edgewise_core.source.record import Record
-from edgewise_core.system.files import cache_folder, new_folder, staged
-from edgewise_core.system.machine import cores
+from edgewise_core.system.files import cache_folder, staged
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_xpu_gen import resources
+from edgewise_xpu_gen.model.architectures import Inventory
+from edgewise_xpu_gen.model.config import BRIDGE_KEY, parse_config
 from edgewise_xpu_gen.model.operations import Weight
 from edgewise_xpu_gen.weights.folder import FORMAT, MANIFEST, WEIGHTS, place
-from edgewise_xpu_gen.weights.kinds import converted_size, find_model
 from edgewise_xpu_gen.weights.layout import BLOCK_BYTES, TILE
 from edgewise_xpu_gen.weights.tensors import Tensors
+
+if TYPE_CHECKING:
+    from edgewise_quant import Quantised, Rounded
 
 # Values quantised at a time by one thread. This, not the model, sets the peak of memory.
 _CHUNK = 2**20
@@ -36,38 +39,14 @@ def check_settings(bits: int | None, threads: int | None) -> None:
         raise UsageError(f"threads is {threads}; it must be from 1 to 1024.")
 
 
-def convert(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    *,
-    bits: int = 4,
-    threads: int | None = None,
-    notify: Notify = silent,
-) -> Path:
-    """Quantise a Hugging Face folder or Hub id into `output`, which appears whole or not at all."""
-    check_settings(bits, threads)
-    target = new_folder(output)
-    source, kind = find_model(model)
-    if kind != "checkpoint":
-        raise UsageError(f"{model} is already converted ({kind}). Give the original model.")
-    resources.check_disk(converted_size(source, bits), target)
-    tensors = Tensors(source)
-    record = Record(source.source, {"bits": bits})
-    with staged(target) as folder:
-        _write(source, tensors, folder, bits, threads, notify)
-        record.write(folder)
-    return target
-
-
 def cached(source: Checkpoint, bits: int, threads: int, notify: Notify) -> Path:
     """The conversion of `source`, made now if no model with the same content has one."""
-    tensors = Tensors(source)
     target = cache_folder("xpu-gen") / f"{_content_key(source)[:32]}-{bits}bit-format{FORMAT}"
     if not target.exists():
         notify(f"Converting to {bits} bits, once, into {target}")
         try:
             with staged(target) as folder:
-                _write(source, tensors, folder, bits, threads, notify)
+                write_folder(source, folder, bits, threads, notify)
         except OSError as error:
             if not target.exists():  # else another process finished first
                 raise EdgewiseError(
@@ -95,17 +74,25 @@ def _content_key(source: Checkpoint) -> str:
     return source.content_hash
 
 
-def _write(
+def write_folder(
     source: Checkpoint,
-    tensors: Tensors,
     folder: Path,
     bits: int,
-    threads: int | None,
+    threads: int,
     notify: Notify,
+    quantised: "Quantised | None" = None,
 ) -> None:
-    from edgewise_xpu_gen.weights.quantise import quantise
+    """Matrices that `quantised` does not hold are rounded here, a few rows at a time."""
+    from edgewise_quant import BRIDGE
+    from edgewise_xpu_gen.weights.quantise import pack, quantise
 
-    index, size = place(tensors.inventory, bits)
+    tensors = Tensors(Checkpoint.find(quantised.folder) if quantised else source)
+    grids = quantised.grids if quantised else {}
+    config = tensors.raw_config | ({BRIDGE_KEY: True} if BRIDGE in grids else {})
+    inventory = Inventory(parse_config(config))
+    modules = {name: _modules(weight, grids) for name, weight in inventory.weights.items()}
+    chosen = {name: grids[parts[0]].bits for name, parts in modules.items() if parts[0] in grids}
+    index, size = place(inventory, bits, chosen)
     texts = source.text_files()
     resources.check_disk(size + sum(file.stat().st_size for file in texts), folder)
     load_tokenizer(source.folder)  # so that a missing one is found before the long work
@@ -119,17 +106,19 @@ def _write(
         except ValueError as error:
             raise ModelError(f"{weight.name} has {error}. Download the model again.") from error
 
-    threads = threads or cores()
     with ThreadPoolExecutor(threads) as pool:
         folder.mkdir()
         with (folder / WEIGHTS).open("wb") as file:
             tenths = 0
-            for name, weight in tensors.inventory.weights.items():
-                step = max(1, _CHUNK // TILE // (weight.columns or 1)) * TILE
-                starts = range(0, weight.rows, step)
-                stops = [*starts[1:], weight.rows]
+            for name, weight in inventory.weights.items():
                 file.seek(index[name][0])
-                file.writelines(pool.map(chunk, [weight] * len(starts), starts, stops))
+                if quantised and name in chosen:
+                    file.write(pack(_calibrated(quantised, modules[name], weight)).data)
+                else:
+                    step = max(1, _CHUNK // TILE // (weight.columns or 1)) * TILE
+                    starts = range(0, weight.rows, step)
+                    stops = [*starts[1:], weight.rows]
+                    file.writelines(pool.map(chunk, [weight] * len(starts), starts, stops))
                 if size > 2**30 and 10 * file.tell() // size > tenths:
                     tenths = 10 * file.tell() // size
                     notify(f"Converted {10 * tenths}%")
@@ -137,6 +126,20 @@ def _write(
             os.fsync(file.fileno())
         for text in texts:
             shutil.copyfile(text, folder / text.name)
-        config = tensors.raw_config
         manifest = {"format": FORMAT, "bits": bits, "config": config, "weights": index}
         (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+
+
+def _modules(weight: Weight, calibrated: Container[str]) -> list[str]:
+    """Its parts, as edgewise-quant names them. A tied table goes by the head's name there."""
+    from edgewise_quant import HEAD, TABLE
+
+    names = [part.removesuffix(".weight") for part in weight.parts]
+    return [HEAD] if names == [TABLE] and TABLE not in calibrated else names
+
+
+def _calibrated(quantised: "Quantised", modules: Sequence[str], weight: Weight) -> "Rounded":
+    from edgewise_quant import stack
+
+    whole = stack([quantised.matrix(name) for name in modules])
+    return whole if weight.order is None else whole.take(weight.order)
