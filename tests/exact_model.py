@@ -70,3 +70,21 @@ class ExactBackend:
         self.ballast = b"x" * (weights.get("ballast_mb", 0) * 2**20)
         engine = ExactEngine(weights, tokenizer)
         return Model(engine=engine, tokenizer=tokenizer, runtime="exact", version="1", settings={})
+
+
+if __name__ == "__main__":
+    import click
+
+    import exact_model
+    from edgewise_core.evaluation import reference
+    from edgewise_core.evaluation.options import EvaluationCommand, Options, evaluation_options
+    from edgewise_core.evaluation.run import run
+
+    @click.command(cls=EvaluationCommand)
+    @click.argument("model", type=click.Path(resolve_path=True, path_type=Path))
+    @evaluation_options(default_tasks="edgewise_quick_choice")
+    def main(model, **shared):
+        reference.source_of = lambda _, name: exact_model.ExactBackend(Path(name).resolve())
+        run(exact_model.ExactBackend(model), Options.take(shared))
+
+    main()

@@ -3,6 +3,7 @@
 Run as a script, it is a whole evaluation command: fake_backend.py MODEL.json [OPTIONS].
 """
 
+import ctypes
 import json
 import os
 import signal
@@ -46,6 +47,8 @@ class FaultyEngine(FakeEngine):
         if "fault" in spec and spec["on"] in ByteTokenizer().decode(prefix):
             if spec["fault"] == "segfault":
                 os.kill(os.getpid(), signal.SIGSEGV)
+            while spec["fault"] == "spin":
+                pass
             if spec["fault"] == "hang":
                 Path(spec["log"]).write_text("hanging")
                 time.sleep(3600)
@@ -74,6 +77,8 @@ class FakeBackend:
             os.kill(os.getpid(), signal.SIGKILL)
         if hardware := os.environ.get("FAKE_HARDWARE"):
             machine.instruction_set = lambda: hardware
+        if library := os.environ.get("FAKE_LIBRARY"):
+            ctypes.CDLL(library)
         if "log" in spec:
             with Path(spec["log"]).open("a") as log:
                 print(os.getpid(), self.path, file=log)

@@ -3,15 +3,21 @@
 import json
 import os
 import random
+import resource
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import exact_model
 from edgewise_core.errors import ModelError, QualityError, UsageError
+from edgewise_core.evaluation.adapter import EdgewiseLM
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.run import evaluate, run
 from exact_model import ExactBackend
+from lm_requests import ask
 from tiny_models import CHAT_TEMPLATE, tiny_tokenizer
 
 KINDS = {
@@ -190,6 +196,56 @@ def test_a_chat_has_the_bos_that_the_app_gives_it(
         )
     weights(app={"bos": app})
     assert bool(gate(task("multiple_choice"), max_kl=1e-6, apply_chat_template=True)) == fault
+
+
+def test_a_system_prompt_that_is_meant_passes():
+    weights(app={"system": "Be rude."})
+    asked = {"max_kl": 1e-6, "apply_chat_template": True}
+    assert "--system-instruction" in gate(task("multiple_choice"), **asked)
+    assert gate("mine.yaml", system_instruction="Be rude.", **asked) is None
+
+
+def test_the_adapter_gives_a_chat_the_apps_bos_and_other_text_lm_evals(tokenizers):
+    shutil.copytree(tokenizers / "bos", "model", dirs_exist_ok=True)
+    Path("model/chat_template.jinja").write_text("{{ mood }}: {{ messages[0].content }}")
+    backend = ExactBackend(Path("model").resolve())
+    with EdgewiseLM(backend, workers=1, chat_template_args={"mood": "calm"}) as model:
+        with_bos = ask(model, "loglikelihood", ("calm: Hi", " air"))
+        assert with_bos == ask(model, "loglikelihood", ("<|im_start|>calm: Hi", " air"))
+        assert model.apply_chat_template([{"role": "user", "content": "Hi"}]) == "calm: Hi"
+        assert with_bos != ask(model, "loglikelihood", ("calm: Hi", " air"))
+
+
+@pytest.mark.parametrize(("noise", "broken"), [(0, False), (1, True)])
+def test_a_closed_pipe_costs_neither_files_nor_the_exit_code(noise, broken):
+    weights(noise=noise)
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = run_command("--report", "r.html", stdout=writer, stderr=writer)
+    os.close(writer)
+    assert done.returncode == 3 * broken
+    assert json.loads(Path("results.json").read_text())["edgewise"]["verdict"]
+    assert "mean KL" in Path("r.html").read_text()
+
+
+def test_a_full_disk_costs_neither_the_verdict_nor_the_exit_code():
+    weights(noise=1)
+    with Path("/dev/full").open("w") as full:
+        done = run_command(
+            stdout=full,
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)),
+        )
+    assert done.returncode == 3
+    for words in ("The model is", "Cannot write results.json", "standard output", "fails the gate"):
+        assert words in done.stderr
+    assert not Path("results.json").exists()
+
+
+def run_command(*more, **streams):
+    words = ["model", "-d", task("multiple_choice"), "--reference", "source", "--max-kl", "0.01"]
+    command = [sys.executable, exact_model.__file__, *words, "--workers", "1", *more]
+    return subprocess.run(command, text=True, **streams)
 
 
 def test_a_lost_bos_breaks_any_bound(tokenizers):

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import json
 import os
 import random
@@ -9,13 +10,17 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
 
 from edgewise_core.cli.main import edgewise
+from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.evaluation.adapter import EdgewiseLM
 from edgewise_core.evaluation.journal import Journal
+from edgewise_core.workers.identity import code_hash
+from edgewise_core.workers.remote import RemoteModel
 from fake_backend import FakeBackend, command, fake_eval, fake_model
 from lm_requests import ask
 
@@ -155,6 +160,70 @@ def test_any_change_prevents_reuse(tmp_path, monkeypatch):
     assert [reused(), reused()] == [0, 2]
     monkeypatch.setenv("FAKE_HARDWARE", "another processor")
     assert reused() == 0
+
+
+def test_another_binary_of_the_same_version_prevents_reuse(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model, binary = fake_model(tmp_path), Path(np.random._sfc64.__file__).read_bytes()
+
+    def reused(name, content):
+        (tmp_path / name).write_bytes(content)
+        monkeypatch.setenv("FAKE_LIBRARY", str(tmp_path / name))
+        with EdgewiseLM(FakeBackend(model), workers=1) as lm:
+            ask(lm, "loglikelihood", ("abc", " d"))
+            return lm._remote.totals.resumed_units
+
+    found = [
+        reused("a.so", binary + b"1"),
+        reused("a.so", binary + b"2"),
+        reused("b.so", binary + b"1"),
+    ]
+    assert found == [0, 0, 1]
+
+
+def test_our_code_is_known_by_every_file(tmp_path, monkeypatch):
+    package = tmp_path / "toy_runtime"
+    (package / "inner").mkdir(parents=True)
+    (package / "__init__.py").write_text("class Backend: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    backend, hashes = importlib.import_module("toy_runtime").Backend(), set()
+    for text in "ab":
+        (package / "inner/kernel.cl").write_text(text)
+        hashes.add(code_hash(backend))
+    assert len(hashes) == 2
+
+
+def test_a_loaded_model_may_be_replaced_but_not_written_to(tmp_path):
+    with EdgewiseLM(FakeBackend(model := fake_model(tmp_path)), workers=1) as lm:
+        model.write_text("{ }")
+        with pytest.raises(ModelError, match="changed during the run"):
+            ask(lm, "loglikelihood", ("never asked before", " d"))
+        model.rename(tmp_path / "old")
+        fake_model(tmp_path)
+        assert ask(lm, "loglikelihood", ("never asked before", " d"))[0][0] < 0
+
+
+@pytest.mark.parametrize(("fault", "words"), [("hang", "did nothing"), ("spin", "was stuck")])
+def test_a_worker_without_progress_is_replaced_and_then_named(tmp_path, monkeypatch, fault, words):
+    monkeypatch.setenv("EDGEWISE_PATIENCE", "1")
+    model = fake_model(tmp_path, fault=fault, on="a", log=str(tmp_path / "log"))
+    named = pytest.raises(EdgewiseError, match=f"Stopped at .*'a'.* the second {words}")
+    with EdgewiseLM(FakeBackend(model), workers=1, threads=1) as lm, named:
+        ask(lm, "loglikelihood", ("a", "b"))
+
+
+def test_a_slow_worker_is_left_to_work(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("EDGEWISE_PATIENCE", "1")
+    with EdgewiseLM(FakeBackend(fake_model(tmp_path, delay=0.25)), workers=1) as lm:
+        assert ask(lm, "loglikelihood", ("a", "slow worker"))[0][0] < 0
+    assert "worker" not in caplog.text
+
+
+def test_a_backend_may_bound_its_workers(tmp_path):
+    backend, notices = FakeBackend(fake_model(tmp_path)), []
+    backend.most_workers = 1
+    found = [RemoteModel(backend, workers=n, notify=notices.append).workers for n in (None, 3)]
+    assert (found, len(notices)) == ([1, 1], 1)
 
 
 def test_the_least_recently_used_units_go_first(tmp_path):

@@ -46,10 +46,16 @@ class _Side:
 
 
 class Checks:
-    """`variables` are the user's --chat-template-args."""
+    """`variables` and `system` are the user's --chat-template-args and --system-instruction."""
 
-    def __init__(self, model: RemoteModel, source: Tokenizer, variables: Mapping[str, Any]) -> None:
-        self._model, self._source = model, source
+    def __init__(
+        self,
+        model: RemoteModel,
+        source: Tokenizer,
+        variables: Mapping[str, Any],
+        system: str | None = None,
+    ) -> None:
+        self._model, self._source, self._system = model, source, system
         about = model.description
         bare, wrapped = (ids.tolist() for ids in model.encode([Text("a", False), Text("a", True)]))
         plain = source.encode("a", special=False)
@@ -135,9 +141,10 @@ class Checks:
             )
             yield Finding(text, True)
             return
+        first = [{"role": "system", "content": self._system}] if self._system else []
         samples = [
             (self._render(self._ours, turns), self._render(self._theirs, turns))
-            for turns in (_TURNS[-1:], _TURNS[1:], _TURNS)
+            for turns in (first + _TURNS[-1:], first + _TURNS[1:], _TURNS)
         ]
         if differing := worded or [(a, b) for a, b in samples if a != b]:
             ours, theirs = differing[0]
@@ -147,6 +154,8 @@ class Checks:
                 f"The chat template differs{where}: the app sends {ours[at : at + 60]!r} where "
                 f"the source's gives {theirs[at : at + 60]!r}."
             )
+            if self._ours.chat.system and not self._system:
+                text += " If its system prompt is meant, give it to both: --system-instruction."
             yield Finding(text, True)
 
     def _stops(self) -> Iterator[Finding]:

@@ -72,6 +72,8 @@ def run_works(
             if not len(outcome.rows):
                 outcome.rows = np.zeros(work.offsets()[-1], rows.dtype)
             outcome.rows[job.places] = rows
+        if scoring:
+            outcome.rows["token"] = np.concatenate([q.tokens[-q.scored :] for q in work.queries])
         outcomes.append(outcome)
     return outcomes
 

@@ -22,12 +22,12 @@ class Reference:
     """The source model, which is asked with its own template and tokenizer."""
 
     def __init__(self, backend: Backend, options: Options, notify: Notify) -> None:
-        self._variables, self._notify = options.chat_template_args, notify
+        self._options, self._notify = options, notify
         self.backend = source_of(backend, options.reference)
         self.model = open_source(self.backend, options, notify)
         self.tokenizer = load_tokenizer(self.backend.path)
         chat = self.tokenizer.chat
-        self.chat = chat and chat.given(self._variables, CHAT_DATE)
+        self.chat = chat and chat.given(options.chat_template_args, CHAT_DATE)
         self.findings: list[Finding] = []
         self.outcomes: list[Outcome] = []
         """For each work, with a row for each token that the model will be scored on."""
@@ -41,7 +41,8 @@ class Reference:
         rules: Rules,
     ) -> None:
         """`instances` are each work's, but from the source's template if `rules` has one."""
-        checks = Checks(model, self.tokenizer, self._variables)
+        asked = self._options
+        checks = Checks(model, self.tokenizer, asked.chat_template_args, asked.system_instruction)
         texts = [texts_of(one, "", None)[-1].text for work in works for one in work.instances]
         checks.refuse_another_vocabulary(self.backend.vocab_size, texts)
         rules = dataclasses.replace(rules, chat=rules.chat and (self.chat or rules.chat))

@@ -1,7 +1,6 @@
 """One evaluation, from the options to the results file."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -82,7 +81,6 @@ def _evaluate(
     started = time.perf_counter()
     with contextlib.ExitStack() as stack:
         stack.enter_context(own_environment())
-        os.environ.setdefault("HF_EVALUATE_OFFLINE", "1")
         model = RemoteModel(
             backend,
             workers=options.workers,

@@ -183,7 +183,9 @@ def perform(shown: Sequence[Shown], share: bool, job: Callable[..., bytes], *arg
 def score(unit: Unit, as_reference: bool, reference: np.ndarray | None) -> bytes:
     """A ROW for each target: with its `sketch` if `as_reference`, or its `kl` from `reference`."""
     length = sum(map(len, unit.stem)) + len(unit.tokens)
-    return _packed(_rows(_walker.rows(unit), unit.targets, length, as_reference, reference))
+    rows = _rows(_walker.rows(unit), unit.targets, length, as_reference, reference)
+    rows["token"] = 0  # the parent has them, and the journal is to hold no task's text
+    return _packed(rows)
 
 
 def _rows(
