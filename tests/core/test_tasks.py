@@ -1,5 +1,6 @@
 import json
 import shutil
+from importlib.metadata import version
 
 import lm_eval
 import pytest
@@ -104,3 +105,50 @@ def test_missing_data_names_its_place(tmp_path):
 def test_a_task_that_runs_code_is_refused_before_it_fetches_anything(name, tmp_path):
     with pytest.raises(UsageError, match="executes code"):
         arguments(name, data_dir=tmp_path)
+
+
+def data_set(folder, name, config, **splits):
+    (folder := folder / name).mkdir(parents=True)
+    for split, row in splits.items():
+        (folder / f"{split}.jsonl").write_text(json.dumps(row))
+    files = [{"split": split, "path": f"{split}.jsonl"} for split in splits]
+    header = json.dumps({"configs": [{"config_name": config, "data_files": files}]})
+    (folder / "README.md").write_text(f"---\n{header}\n---\n")
+
+
+def scores_of(name, folder, *texts):
+    tasks = Tasks(Options(tasks=[name], data_dir=folder), print)
+    tasks.build(None)
+    return [tasks.score({name: [text]})["results"][name] for text in texts]
+
+
+def test_ifeval_runs_once_it_has_its_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("nltk.download", lambda _: False)
+    monkeypatch.setattr("nltk.data.path", [str(tmp_path)])
+    row = {"key": 1, "prompt": "Hi", "instruction_id_list": ["punctuation:no_comma"]}
+    data_set(tmp_path, "google/IFEval", "default", train=row | {"kwargs": [{"n": None}]})
+    with pytest.raises(EdgewiseError, match=r"-m nltk.downloader punkt_tab"):
+        scores_of("ifeval", tmp_path)
+    (tmp_path / "tokenizers/punkt_tab").mkdir(parents=True)
+    scores = scores_of("ifeval", tmp_path, "Yes sir", "Yes, sir")
+    assert [one["prompt_level_strict_acc,none"] for one in scores] == [1, 0]
+
+
+def test_the_maths_tasks_run_from_their_extra_or_name_it(tmp_path):
+    row = {"problem": "Half of 1?", "solution": r"It is $\boxed{\frac{1}{2}}$.", "level": "1"}
+    data_set(tmp_path, "EleutherAI/hendrycks_math", "algebra", train=row, test=row)
+    texts = [f"Final Answer: The final answer is ${x}$. I hope it is correct." for x in ("1/2", 2)]
+    if version("antlr4-python3-runtime").startswith("4.11"):
+        scores = scores_of("minerva_math_algebra", tmp_path, *texts)
+        assert [one["math_verify,none"] for one in scores] == [1, 0]
+    else:  # beside ExecuTorch
+        with pytest.raises(EdgewiseError, match=r"core\[math\].* Run: .*antlr4"):
+            scores_of("minerva_math_algebra", tmp_path)
+
+
+def test_a_metric_from_the_hub_is_named_before_the_run(tmp_path):
+    row = {"id": "1", "title": "T", "context": "C", "question": "Q?"}
+    row["answers"] = {"text": ["C"], "answer_start": [0]}
+    data_set(tmp_path, "lighteval/squad_v2", "default", train=row, validation=row)
+    with pytest.raises(EdgewiseError, match=r"squad_v2 of squadv2 .* HF_EVALUATE_OFFLINE=0"):
+        Tasks(Options(tasks=["squadv2"], data_dir=tmp_path), print)

@@ -188,3 +188,20 @@ def test_neither_transformers_nor_torch_is_imported(tmp_path):
         "load_tokenizer(sys.argv[1]); assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("tools", [None, [{"name": "add"}]])
+def test_tools_pick_the_template_that_transformers_picks(tmp_path, tools):
+    theirs = tiny_tokenizer()
+    theirs.chat_template = {"default": "plain", "tool_use": "with {{ tools | tojson }}"}
+    theirs.save_pretrained(tmp_path, save_jinja_files=False)
+    messages = [{"role": "user", "content": "Hi"}]
+    ours = load_tokenizer(tmp_path).chat.given({"tools": tools}).render(messages)
+    assert ours == theirs.apply_chat_template(messages, tools=tools, tokenize=False)
+
+
+def test_the_repetition_penalty_is_the_generation_configs(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert load_tokenizer(tmp_path).repetition_penalty == 1
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
+    assert load_tokenizer(tmp_path).repetition_penalty == 1.1

@@ -33,6 +33,8 @@ class ChatTemplate:
     do, its processors do if it is missing, and MNN always does."""
     date: str | None = None
     """What the template takes for today, as YYYY-MM-DD. None is the real date."""
+    tool_use: str | None = None
+    """The template that takes the place of `source` when there are `tools`."""
 
     def given(self, variables: Mapping[str, Any], date: str | None = None) -> "ChatTemplate":
         """With the user's --chat-template-args, and a fixed date."""
@@ -73,7 +75,8 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            return _compile(self.source).render(variables)
+            source = self.tool_use if variables["tools"] is not None else None
+            return _compile(source or self.source).render(variables)
         except (jinja2.TemplateError, TypeError) as error:
             raise ModelError(f"The model's chat template failed: {reason(error)}.") from error
 

@@ -1,6 +1,7 @@
 """Which choice an answer in a user's data means: by its text, its number or its letter."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,10 @@ _CURES = {
 _TRUTH = {True: ("true", "yes"), False: ("false", "no")}
 
 
+def _plain(value: Any) -> str:
+    return unicodedata.normalize("NFKC", str(value)).strip().casefold()
+
+
 @dataclass(frozen=True)
 class Answer:
     value: Any
@@ -27,7 +32,7 @@ class Answer:
 
     @property
     def _word(self) -> str:
-        return str(self.value).strip().casefold()
+        return _plain(self.value)
 
     @property
     def number(self) -> int | None:
@@ -39,7 +44,7 @@ class Answer:
         return {way: at for way, at in found.items() if at is not None and at < len(self.choices)}
 
     def _by_text(self) -> int | None:
-        words = [str(choice).strip().casefold() for choice in self.choices]
+        words = list(map(_plain, self.choices))
         if isinstance(self.value, bool):
             for at, word in enumerate(words):
                 if word in _TRUTH[self.value]:

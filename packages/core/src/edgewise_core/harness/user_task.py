@@ -60,6 +60,8 @@ class UserTask(ConfigurableTask):  # type: ignore[misc]
         }
         if len(prompts) == 1:
             self._check_same_prompt(docs)
+        elif self.OUTPUT_TYPE in ("multiple_choice", "generate_until"):
+            self._check_blank_questions(docs)
         targets = [self.doc_to_target(doc) for doc in docs]
         for doc in docs if self.config.doc_to_choice is not None and not self._picks else ():
             choices = self.doc_to_choice(doc)
@@ -91,6 +93,18 @@ class UserTask(ConfigurableTask):  # type: ignore[misc]
                 f"{{{{{next(iter(docs[0]))}}}}}. If only the answers should differ, write the "
                 "prompt as \"{{'text'}}\"."
             )
+
+    def _check_blank_questions(self, docs: Sequence[Doc]) -> None:
+        source = self.config.doc_to_text
+        if not isinstance(source, str) or "{%" in source or getattr(self, "MULTIMODAL", False):
+            return
+        used = sorted((variables(source) or {source}) & set(self.features))
+        for doc in docs if used else ():
+            if all(isinstance(doc[name], str) and not doc[name].strip() for name in used):
+                raise UsageError(
+                    f"{self._place(doc)}: {used[0]!r} is empty, so this row asks nothing. Fill it "
+                    "in, or delete the row."
+                )
 
     def _check_targets(self, docs: Sequence[Doc], targets: Sequence[Any]) -> None:
         metrics = set(self._metric_fn_list)

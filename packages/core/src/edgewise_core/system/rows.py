@@ -109,7 +109,11 @@ def csv_rows(
     they tell the header from a title above it, and give it their spelling."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     separator, above = _find_header(text, names, separator or ",;\t|")
-    rows = itertools.islice(_cells(text, file, separator, strict=True), above, None)
+    # Only a header typed as "a, b, c" shows that the spaces are no part of the text.
+    _, first = next(itertools.islice(_cells(text, file, separator), above, None), ("", []))
+    spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
+    every = _cells(text, file, separator, strict=True, skipinitialspace=spaced)
+    rows = itertools.islice(every, above, None)
     place, written = next(rows, ("", []))
     named = [name for name in written if name.strip()]
     if len(set(named)) < len(named):
@@ -143,18 +147,16 @@ def _find_header(text: str, names: Collection[str], separators: str) -> tuple[st
     candidates = [
         (separator, above, cells)
         for separator in separators
-        for above, (_, cells) in enumerate(
-            itertools.islice(_cells(text, "", separator, strict=False), _HEAD)
-        )
+        for above, (_, cells) in enumerate(itertools.islice(_cells(text, "", separator), _HEAD))
     ]
     return max(candidates, key=lambda one: rank(*one), default=(separators[0], 0, []))[:2]
 
 
 def _cells(
-    text: str, file: object, separator: str, *, strict: bool
+    text: str, file: object, separator: str, **dialect: Any
 ) -> Iterator[tuple[str, list[str]]]:
     """Each row that is not empty, less its empty cells at the end."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=strict)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, **dialect)
     while True:
         place = f"{file}, line {reader.line_num + 1}"
         try:

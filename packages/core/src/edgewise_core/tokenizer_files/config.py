@@ -92,12 +92,17 @@ class TokenizerConfig:
         return [] if ids is None else [ids] if isinstance(ids, int) else [int(id_) for id_ in ids]
 
     def chat(self) -> ChatTemplate | None:
-        source = self.settings.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not source:
+        given = self.settings.get("chat_template")
+        named = given if isinstance(given, dict) else {"default": given}
+        if isinstance(given, list):
+            named = {entry["name"]: entry["template"] for entry in given}
+        if not (source := named.get("default")):
             return None
         parts = self.has_processor and any(word in source for word in ("'image'", '"image"'))
         return ChatTemplate(
-            source, self.named_tokens, parts, bos="if missing" if parts else "never"
+            source,
+            self.named_tokens,
+            parts,
+            bos="if missing" if parts else "never",
+            tool_use=named.get("tool_use"),
         )
