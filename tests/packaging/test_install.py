@@ -52,7 +52,7 @@ def wheels(repository):
 def strangers(tmp_path_factory):
     """Wheels that somebody else could publish under our names."""
     folder = tmp_path_factory.mktemp("strangers")
-    for name in ("edgewise_core", "edgewise_batcher"):
+    for name in ("edgewise_core", "edgewise_batcher", "edgewise_quant"):
         for version in ("0.1.0", "99.0"):
             info = f"{name}-{version}.dist-info"
             with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
@@ -143,6 +143,16 @@ def test_the_batchers_first_example_runs_on_numpy_alone(install, installer, sour
         program, *words = shlex.split(message.partition("Run: ")[2])
         run(BIN / program, *words)
         run(programs / "edgewise", "cache")
+
+
+def test_quants_first_example_runs_without_torch(install, tmp_path):
+    programs = install("quant", "uv", "wheels")
+    assert run(programs / "python", "-c", "import torch", check=False).returncode
+    readme = (ROOT / "packages/quant/README.md").read_text()
+    example = readme.split("```python\n")[1].split("```")[0]
+    assert (
+        "(256, 512) (256, 16) 0.0" in run(programs / "python", "-c", example, cwd=tmp_path).stdout
+    )
 
 
 @pytest.mark.parametrize("source", ["wheels", "git"])

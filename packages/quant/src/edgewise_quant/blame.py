@@ -89,7 +89,7 @@ class _Halfway:
             table = self._stored(HEAD, network.table)
         error = torch.zeros_like(hidden)
         if table is not None:
-            rows = network.table.weight[batch.tokens]
+            rows = network.table.weight[batch.tokens].float()
             scale = batch.hidden.norm() / rows.norm()  # which some families multiply it by
             error = scale * (table[batch.tokens] - self.transform.stream(rows))
         gradient = backward(
