@@ -1,15 +1,14 @@
 """The inner loops. Rows become the lanes of a vector, so no sum is ever reordered."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from pathlib import Path
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from edgewise_core.system.files import content_hash
 from edgewise_quant.grid import Floats
+from edgewise_quant.jit import F, compiled
 
-F = TypeVar("F", bound=Callable[..., Any])
 _LANES = 64
 # Errors in large values count for more. A plain least-squares fit clips them, and makes a worse
 # model than no search at all.
@@ -20,7 +19,7 @@ _0, _1, _TINY = np.float32(0), np.float32(1), np.float32(1e-10)
 def _compiled(function: F) -> F:
     # Without "nnan", min and max do not become vector code. Callers refuse what is not finite.
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"nnan", "nsz"}}
-    return cast(F, numba.njit(cache=True, **options)(function))
+    return compiled(function, lambda: content_hash([Path(__file__)]), **options)
 
 
 @_compiled

@@ -48,7 +48,7 @@ class Network:
 
     def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
         self.checkpoint = checkpoint
-        source = SourceModel(checkpoint.folder, threads)
+        source = SourceModel(checkpoint.folder, threads, mapped="matrices")
         self.model = source.model.requires_grad_(False)
         self.config = self.model.config.get_text_config()
         self.table = self.model.get_input_embeddings()
@@ -98,6 +98,13 @@ class Network:
         return nn.Sequential(
             OrderedDict([("norm", self._copy(self.norm)), (HEAD, self._copy(self.head))])
         )
+
+    def release(self) -> None:
+        """Give back the memory of all that `part` can read again. The whole model is then wrong."""
+        for module in [self.layers] if self.tied else [self.layers, self.head]:
+            for name, weight in module.named_parameters(self.keys[module]):
+                if weight.device.type == "cpu" and name in self._shards:
+                    weight.data = weight.new_zeros(()).expand(weight.shape)
 
     def _copy(self, module: Any) -> Any:
         copies: dict[int, Any] = {}

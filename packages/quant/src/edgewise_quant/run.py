@@ -124,6 +124,7 @@ class _Run:
         with bar:
             if (work / "plan.json").exists():
                 bar.total = costs["rounding"]
+                self.network.release()
             else:
                 self._check_disk(work)
                 self.job.notify(f"Calibrating on {tokens:,} tokens...")
@@ -155,12 +156,10 @@ class _Run:
             )
 
     def _plan(self, step: Callable[[str, int], Callable[..., None]]) -> dict[str, Any]:
-        recipe, layers = self.recipe, len(self.network.layers)
+        network, recipe, layers = self.network, self.recipe, len(self.network.layers)
         tell = step("sampling", recipe.rows * recipe.length)
-        tokens = calibration.continued(self.network.model, self.starts, recipe.length, tell)
-        # Loaded again, to give back the pages of the file that sampling has read.
-        del self.network
-        self.network = network = Network(self.job.checkpoint, self.job.threads)
+        tokens = calibration.continued(network.model, self.starts, recipe.length, tell)
+        network.release()
         probe = network.batch(tokens[: recipe.probe[0], : recipe.probe[1]])
         bridged, tell = self.rotate and self.tied, step("transforming", layers)
         transform = survey(network, probe, rotated=self.rotate, bridged=bridged, tell=tell)
