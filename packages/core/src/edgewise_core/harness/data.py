@@ -182,12 +182,20 @@ class _Loader:
             return self._load_afresh(what, str(view), name, options)
 
     def _load_afresh(self, what: str, path: str, name: str | None, options: Any) -> Any:
-        # datasets keys a folder's cache by its name and README, and not by its content.
-        with _explained(what, "Check the files."), tempfile.TemporaryDirectory() as cache:
-            where = {key: options[key] for key in ("data_files", "data_dir") if key in options}
-            builder = datasets.load_dataset_builder(path, name, cache_dir=cache, **where)
+        find_builder = datasets.load.load_dataset_builder
+
+        def noting_files(*arguments: Any, **settings: Any) -> Any:
+            builder = find_builder(*arguments, **settings)
             splits = (builder.config.data_files or {}).values()
             self._files_read += [Path(file) for files in splits for file in files]
+            return builder
+
+        # datasets keys a folder's cache by its name and README, and not by its content.
+        with (
+            _explained(what, "Check the files."),
+            tempfile.TemporaryDirectory() as cache,
+            patched(datasets.load, load_dataset_builder=noting_files),
+        ):
             return self.load_dataset(
                 path, name, **options | {"cache_dir": cache, "keep_in_memory": True}
             )
