@@ -22,19 +22,23 @@ UNROTATED = {
 
 
 def uneven(folder):
-    """Random models start with even norms and no biases, which would hide a wrong transform."""
+    """Random models start with even norms and no biases, which would hide a wrong transform.
+    Their channels are also all alike, which leaves calibration nothing to find."""
     model = load(folder)
     torch.manual_seed(0)
     for weight in model.parameters():
         if weight.ndim == 1:
             weight += 0.3 * torch.randn_like(weight)
+    table = model.get_input_embeddings().weight
+    table += table[5].clone()
+    table[:, :3] *= 5
     model.save_pretrained(folder)
     return model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transforms_are_exact_and_rounding_beats_the_plain_search(tmp_path, family):
-    folder = save_family(tmp_path / "source", family)
+    folder = save_family(tmp_path / "source", family, initializer_range=0.1)
     source = uneven(folder)
     with quantised(folder, tmp_path, XNNPACK, "full") as result:
         transform = result.record["transform"]
@@ -42,7 +46,7 @@ def test_transforms_are_exact_and_rounding_beats_the_plain_search(tmp_path, fami
         sites = [set(layer) for layer in transform["smoothing"]]
         assert sites == UNROTATED.get(family, [{"values", "inner"}] * 2)
         expected = source(IDS).logits
-        torch.testing.assert_close(load(result.folder)(IDS).logits, expected, rtol=0, atol=2e-3)
+        torch.testing.assert_close(load(result.folder)(IDS).logits, expected, rtol=0, atol=5e-4)
         if family == "gpt2":  # whose layers hold no nn.Linear
             return
         fresh = continued(source, IDS[0, :16, None].tolist(), 24, lambda _: None)
@@ -52,4 +56,4 @@ def test_transforms_are_exact_and_rounding_beats_the_plain_search(tmp_path, fami
         module = plain.get_submodule(name)
         values = torch.from_numpy(round_matrix(module.weight.numpy(), grid).values())
         module.weight = torch.nn.Parameter(values, requires_grad=False)
-    assert calibrated < kl(source, plain, fresh)
+    assert calibrated < 0.6 * kl(source, plain, fresh)
