@@ -199,6 +199,11 @@ FAMILIES = {
 
 # For each column, the families that it refuses and what to use instead. All others work.
 REFUSED = {}
+REFUSED["mnn-export"] = {
+    "gemma2": "MNN's attention has no soft cap; use Gemma 3",
+    "gpt2": "use a later family",
+    "moonlight": "use xpu-convert",
+}
 REFUSED["xpu-convert, native"] = REFUSED["xpu-convert, OpenVINO"] = dict.fromkeys(
     ["gemma2", "lfm2", "gpt2"], "optimum-intel's export runs"
 )

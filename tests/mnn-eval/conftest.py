@@ -4,10 +4,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from edgewise_mnn_eval.export.write import export
+from edgewise_core.workers.process import Process
+from edgewise_mnn_eval.export import write
 from tiny_models import save_tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +27,27 @@ TINY = {
 
 
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
+def exporter(_own_cache):
+    """One worker for all exports, since its imports take far longer than a tiny model does."""
+    worker = Process()
+    yield worker
+    worker.close()
+
+
+@pytest.fixture(scope="session")
+def export(exporter):
+    def run(*args, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            lent = SimpleNamespace(call=exporter.call, close=lambda: None)
+            patch.setattr(write, "Process", lambda *_: lent)
+            write.export(*args, **options)
+        return args[1]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, export):
     """A function from a name in TINY, or "smol-BITS", to its folder. Each is exported once."""
     root = tmp_path_factory.mktemp("modèles bge")
 

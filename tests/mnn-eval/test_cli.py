@@ -25,6 +25,10 @@ def test_piped_output_is_the_originals(exported, mnn_eval):
     model = done.results["edgewise"]["model"]
     assert (model["runtime"], model["device"], model["sharing"]) == ("MNN", "cpu", "tree")
     assert model["settings"].items() >= {"memory": "low", "dynamic_option": 2}.items()
+    assert (model["settings"]["arithmetic"], model["settings"]["activations"]) == (
+        "float32",
+        "int8",
+    )
     assert done.results["edgewise"]["window"] == 512
 
 
@@ -78,6 +82,8 @@ def test_every_way_to_name_a_model_gives_one_score(copied):
 def test_files_without_a_context_length_get_the_default_windows(copied, mnn_eval):
     folder = copied("llama")
     (folder / "edgewise.json").unlink()
+    assert MnnBackend(folder).folder.context_length == 512
+    edit_json(folder / "llm_config.json", max_position_embeddings=None)
     ours = mnn_eval(folder, *QUICK).results["edgewise"]
     assert (ours["window"], ours["perplexity_window"]) == (32768, 2048)
 

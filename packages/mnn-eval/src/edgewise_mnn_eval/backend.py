@@ -25,7 +25,7 @@ class MnnBackend:
             raise UsageError("--exact means memory=normal. Leave out one of the two.")
         self.path = Path(path).absolute()
         self.folder = ModelFolder.open(path, overrides)
-        self.source: str | None = self.folder.record.get("source")
+        self.source = self.folder.source
         self._share, self._tree = share, share and scoring
 
     def files(self) -> list[Path]:
@@ -34,7 +34,7 @@ class MnnBackend:
     def memory(self) -> int:
         weights = self.folder.file("llm_weight").stat().st_size
         tied = self.folder.tied
-        bits = self.folder.record.get("bits", tied.quant_bit if tied else 4)
+        bits = self.folder.record.fields.get("bits", tied.quant_bit if tied else 4)
         expanded = self.folder.settings["memory"] != "low" or bits == 16
         one_copy = weights * (32 / bits if expanded else 1.3)
         return int(one_copy * (2 if self._tree else 1)) + 400 * 2**20

@@ -1,7 +1,6 @@
 """MNN's language model runtime as an Engine."""
 
 import json
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,10 +28,18 @@ class MnnEngine:
         self.graph: Graph | None = None
         self._held = 0
         self._all_logits = False
+        # Not token 0 alone: a padding token's logits can all be zero.
+        row = self._run([0, 1, 2, 3], all_logits=False)
+        # MNN does not say whether it found half precision here, but its output does.
+        with np.errstate(over="ignore"):
+            half = np.array_equal(row.astype(np.float16), row, equal_nan=True)
+        self.arithmetic = "float16" if half else "float32"
         self.facts = Facts(
-            vocab_size=self._run([0], all_logits=False).shape[1],
-            context_length=folder.record.get("context_length"),
+            vocab_size=row.size,
+            context_length=folder.context_length,
             max_call=MAX_CALL,
+            # Up to MNN 3.0.5, graphs had no logits_index and gave the last row alone.
+            all_rows=len(self._run([0, 0], all_logits=True)) == 2,
         )
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
@@ -64,7 +71,8 @@ class MnnEngine:
         try:
             # What `read` returns is borrowed from this, so it is kept until the next call.
             self._output = self.llm.forward([int(token) for token in tokens])
-            logits: Logits = np.asarray(self._output.read())[0]
+            output = np.asarray(self._output.read())
+            logits: Logits = output.reshape(-1, output.shape[-1])
         except (SystemError, RuntimeError, AttributeError, IndexError) as error:
             raise ModelError(
                 "MNN could not run the model: memory ran out, or its graph, weights and "
@@ -77,11 +85,17 @@ class MnnEngine:
 def _load(folder: ModelFolder, threads: int) -> Any:
     config = {**folder.config, **FIXED, "thread_num": threads}
     config.pop("chunk_limits", None)
+    llm = create(folder, config)
+    # Only now: set before loading, it would change attention_mode 10 to 9.
+    llm.set_config('{"reuse_kv": true}')
+    return llm
+
+
+def create(folder: ModelFolder, config: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
-        # MNN gets the settings that we checked, as one file that serves as both of its two.
+        # MNN gets the settings that we checked in one file, and finds no second one to merge.
         path = Path(scratch).resolve() / "config.json"
-        base = folder.base.resolve()
-        config.update(base_dir=f"{base}/", llm_config=os.path.relpath(path, base))
+        config.update(base_dir=f"{folder.base.resolve()}/", llm_config="already merged")
         path.write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
         # The Python wrapper hides `erase_history` and the result of `load`.
         llm = MNN.llm.create(str(path))._c_obj
@@ -93,6 +107,4 @@ def _load(folder: ModelFolder, threads: int) -> Any:
             f"{folder.file('tokenizer_file').name}. Copy or export the model again."
         )
     print(f"Loaded {folder.file('llm_model')}", flush=True)
-    # Only now: set before loading, it would change attention_mode 10 to 9.
-    llm.set_config('{"reuse_kv": true}')
     return llm

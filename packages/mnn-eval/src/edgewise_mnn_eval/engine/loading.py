@@ -1,6 +1,7 @@
 """Loading a model in a worker, and proving which shortcuts it allows."""
 
 import dataclasses
+import platform
 
 import MNN.nn
 import numpy as np
@@ -11,20 +12,24 @@ from edgewise_core.errors import EdgewiseError
 from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
 from edgewise_core.system.files import check_length
 from edgewise_core.workers.process import native_output
+from edgewise_mnn_eval.engine import overflow
 from edgewise_mnn_eval.engine import tree as trees
 from edgewise_mnn_eval.engine.llm import MnnEngine
 from edgewise_mnn_eval.engine.tokenizer import MnnTokenizer, read_header
 from edgewise_mnn_eval.files.config import mnn_can_read
 from edgewise_mnn_eval.files.embeddings import Embeddings, check_layout
 from edgewise_mnn_eval.files.folder import ModelFolder
-from edgewise_mnn_eval.files.graph import weight_bytes
+from edgewise_mnn_eval.files.graph import is_quantised, weight_bytes
 from edgewise_mnn_eval.files.settings import BACKENDS
+from edgewise_mnn_eval.files.upstream import EXPORT_ARGS, check_runnable
 
 MAX_TREE = 384
 
 
 def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model:
     check_length(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
+    kind, where = folder.config.get("model_type", ""), folder.base / EXPORT_ARGS
+    check_runnable(folder.export_args, kind, where, MNN.version(), platform.machine())
     read_header(folder)
     check_layout(folder)
     device = folder.settings["backend_type"]
@@ -34,12 +39,15 @@ def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model
     embeddings = Embeddings(folder, engine.facts.vocab_size)
     tokenizer = MnnTokenizer(engine.llm, folder, engine.facts.vocab_size)
     tokenizers.check_size(tokenizer, engine.facts.vocab_size, "Export the model again.")
+    if engine.arithmetic == "float16":
+        overflow.check_range(folder, embeddings, tokenizer.encode(overflow.SAMPLE), threads)
     notices = [
         f"MNN itself cannot read {path}, so this model would fail on a device. Save the file as "
         "UTF-8 without a byte order mark."
-        for path in folder.config_files
-        if not mnn_can_read(path)
+        for path in (*folder.config_files, folder.file("context_file"))
+        if path.is_file() and not mnn_can_read(path)
     ]
+    notices += filter(None, [tokenizer.notice, _adapter_notice(folder)])
     if share and (shortfall := _allow_sharing(engine, folder, embeddings, threads, tree)):
         notices.append(shortfall)
     return Model(
@@ -48,9 +56,28 @@ def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model
         runtime="MNN",
         version=MNN.version(),
         device=device,
-        settings=folder.settings,
+        settings={**folder.settings, **_arithmetic(folder, engine)},
         notices=notices,
     )
+
+
+def _arithmetic(folder: ModelFolder, engine: MnnEngine) -> dict[str, str]:
+    """What the settings came to here: `precision: low` is float32 on x86, for one."""
+    on_cpu = (folder.settings["backend_type"], folder.settings["memory"]) == ("cpu", "low")
+    rounded = on_cpu and is_quantised(folder.file("llm_model"))
+    return {
+        "arithmetic": engine.arithmetic,
+        "activations": "int8" if rounded else engine.arithmetic,
+    }
+
+
+def _adapter_notice(folder: ModelFolder) -> str | None:
+    graph, adapters = folder.file("llm_model"), folder.adapters
+    if graph in adapters:
+        return f"Running the LoRA {graph.name} on the weights of {folder.file('llm_weight').name}."
+    if adapters:
+        return f"Running the base model, {graph.name}. For its LoRA, name {adapters[0]}."
+    return None
 
 
 def _allow_sharing(
@@ -82,7 +109,8 @@ def _try_tree(
         return "the graph cannot be run directly"
     if not np.array_equal(direct, engine.forward(tokens, 0, len(tokens))):
         return "the graph gives other logits when it is run directly"
-    return None if tree_is_exact(engine) else "branches leak into each other"
+    apart = trees.siblings_commute if engine.arithmetic == "float16" else tree_is_exact
+    return None if apart(engine) else "branches leak into each other"
 
 
 def _check_backend(name: str) -> None:

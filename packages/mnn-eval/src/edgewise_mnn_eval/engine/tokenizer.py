@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import EdgewiseError, ModelError
+from edgewise_mnn_eval.engine.chat import app_template
 from edgewise_mnn_eval.files.folder import ModelFolder
 
 _SAMPLE = "The quick brown fox, aged 12, jumps over the lazy dog's back."
@@ -42,10 +42,7 @@ class MnnTokenizer:
         jinja = folder.config.get("jinja", {})
         self.bos_id = self._single(jinja.get("bos"), self._prefix)
         self.eos_id = self._single(jinja.get("eos"), stop)
-        self.chat = None
-        if "chat_template" in jinja:
-            names = {f"{name}_token": jinja[name] for name in ("bos", "eos") if name in jinja}
-            self.chat = ChatTemplate(jinja["chat_template"], names | jinja.get("context", {}))
+        self.chat, self.notice = app_template(llm, folder)
         # Unknown ids decode to nothing. A few known ones do too, but never 16 in a row.
         self.vocab_size = bisect.bisect(
             range(2 * model_vocab), False, key=lambda i: not any(map(self._piece, range(i, i + 16)))

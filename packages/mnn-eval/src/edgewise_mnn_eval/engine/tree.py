@@ -12,7 +12,8 @@ import MNN.nn
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_core.engine import Logits, tree_layout
+from edgewise_core.engine import Logits, TreeEngine, tree_layout
+from edgewise_core.probes import probe_tokens
 from edgewise_mnn_eval.files.embeddings import Embeddings
 from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.settings import LEVELS
@@ -27,14 +28,34 @@ def obstacle(folder: ModelFolder) -> str | None:
         return "it is used on the CPU only"
     if config.get("attention_type", "full") != "full" or config.get("attention_mask") != "float":
         return "the model has its own kind of attention mask"
-    extras = ("attn_scale", "is_mrope", "is_visual", "is_audio", "has_deepstack", "ple_embed_file")
+    extras = ("is_mrope", "is_visual", "is_audio", "has_deepstack", "ple_embed_file")
     return next((f"the model sets {key}" for key in extras if config.get(key)), None)
+
+
+def siblings_commute(engine: TreeEngine) -> bool:
+    """For float16, whether a branch's logits stay the same when two hidden tokens change places.
+
+    There MNN divides a call's queries by the largest of them. So other hidden tokens would round
+    the branch differently, as later tokens do in a plain call, though nothing leaks.
+    """
+    root, trunk, one, other, *branch = probe_tokens(engine.facts, 6, seed=0)
+    runs = [
+        engine.forward_tree([root, trunk, *hidden, *branch], [-1, 0, 1, 1, 1, 4], [4, 5]).copy()
+        for hidden in ((one, other), (other, one))
+    ]
+    return np.array_equal(runs[0], runs[1])
 
 
 class Graph:
     """A second copy of the model, with no KV cache."""
 
-    def __init__(self, folder: ModelFolder, embeddings: Embeddings, threads: int) -> None:
+    def __init__(
+        self,
+        folder: ModelFolder,
+        embeddings: Embeddings,
+        threads: int,
+        outputs: Sequence[str] = ("logits",),
+    ) -> None:
         self._output: Any = None  # first, so that it is freed before its module
         self._embeddings = embeddings
         settings = folder.settings
@@ -48,7 +69,7 @@ class Graph:
         self._module = MNN.nn.load_module_from_file(
             str(folder.file("llm_model")),
             ["input_ids", "attention_mask", "position_ids", "logits_index"],
-            ["logits"],
+            list(outputs),
             runtime_manager=self._runtime,
             shape_mutable=True,
             rearrange=True,
@@ -57,6 +78,13 @@ class Graph:
     def causal(self, tokens: Sequence[int]) -> Logits:
         """All rows of a plain sequence, with the scalar mask that MNN itself passes."""
         return self._run(tokens, np.zeros((), np.float32), np.arange(len(tokens)), 0)
+
+    def peaks(self, tokens: Sequence[int], masks: tuple[int, ...]) -> list[float]:
+        """The largest magnitude in each output, for a plain sequence."""
+        mask, depths = tree_layout(range(-1, len(tokens) - 1))
+        self._run(tokens, np.broadcast_to(mask, (*masks, 1, 1, *mask.shape)), depths, 0)
+        plain = [MNN.expr.convert(output, MNN.expr.NCHW) for output in self._output]
+        return [float(np.abs(output.read()).max()) for output in plain]
 
     def tree(self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]) -> Logits:
         count = len(tokens)
@@ -78,8 +106,8 @@ class Graph:
         ]
         self._output = None
         # What `read` returns is borrowed from the variable, so that is kept until the next call.
-        (self._output,) = self._module.forward(inputs)
-        logits: Logits = self._output.read()[0]
+        self._output = first, *_ = self._module.forward(inputs)
+        logits: Logits = first.read()[0]
         return logits
 
 

@@ -15,5 +15,5 @@ def mnn_export(model: str, output: str, bits: str) -> None:
     from edgewise_mnn_eval.export.write import export
 
     notice(f"Exporting {model} at {bits} bits...")
-    export(model, output, bits=int(bits))
+    export(model, output, bits=int(bits), notify=notice)
     notice(f"Wrote {output}")

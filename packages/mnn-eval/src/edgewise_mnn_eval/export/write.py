@@ -1,85 +1,73 @@
 """Exporting a Hugging Face model with llmexport, offline and without running the model's code."""
 
 import contextlib
-import importlib
-import importlib.util
-import io
-import json
 import os
-import sys
 from pathlib import Path
+from typing import Any
 
-from edgewise_core.errors import EdgewiseError, UsageError, require
-from edgewise_core.system.files import new_folder, read_json_object, staged
-from edgewise_core.system.hub import model_files, model_folder, source_name
-from edgewise_core.workers.process import Process, WorkerDiedError
-from edgewise_mnn_eval.files.folder import RECORD, RECORD_FORMAT, ModelFolder
+from edgewise_core.errors import EdgewiseError, Notify, UsageError, require
+from edgewise_core.source.checkpoint import Checkpoint
+from edgewise_core.source.record import Record
+from edgewise_core.system.files import new_folder, staged
+from edgewise_core.workers.process import Process, WorkerDiedError, by_name
+from edgewise_mnn_eval.files.folder import ModelFolder
 
 
-def export(model: str | os.PathLike[str], output: str | os.PathLike[str], *, bits: int = 4) -> None:
+def export(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    bits: int = 4,
+    notify: Notify = lambda _: None,
+) -> None:
     """Write the MNN form of a Hub id or folder into `output`, which must be new or empty."""
     require("llmexport", "torch", "transformers", package="mnn-eval", extra="export")
     if bits not in (4, 8, 16):
         raise UsageError(f"bits is {bits}; it must be 4, 8 or 16.")
     target = new_folder(output)
-    source = model_folder(model)
-    config = read_json_object(source / "config.json")
-    if not any(source.glob("*.safetensors")):
+    source = Checkpoint.find(model)
+    _check_kind(source, notify)
+    if not source.revision:
+        source.files()  # a folder without weights is refused at once
+    with contextlib.closing(Process()) as worker:
+
+        def call(function: str, *args: Any) -> Any:
+            try:
+                return worker.call(by_name, "edgewise_mnn_eval.export.worker", function, *args)
+            except WorkerDiedError as death:
+                raise EdgewiseError(f"The exporter {death}. Nothing was written.") from None
+
+        call("prove", source.config)
+        source.files()
+        name = source.source
+        with staged(target) as folder:
+            for message in call("write", source, folder, bits):
+                notify(message)
+            context = _context(source, folder, notify)
+            Record(name, {"context_length": context, "bits": bits}).write(folder)
+
+
+def _check_kind(source: Checkpoint, notify: Notify) -> None:
+    if "quantization_config" in source.config:
+        raise EdgewiseError(f"{source.name} is quantised already. Export the model it came from.")
+    if source.text_config.get("attn_logit_softcapping"):
         raise EdgewiseError(
-            f"{model} has no .safetensors weights, and other formats are pickles that can run "
-            "code. If you trust it, load it in transformers and call save_pretrained."
+            f"{source.name} caps its attention scores (attn_logit_softcapping), which MNN's "
+            "attention cannot do. Use Gemma 3, or another family of docs/models.md."
         )
-    with staged(target) as folder, contextlib.closing(Process()) as worker:
-        scratch = folder.with_name(f"{folder.name}-work")
-        _link_data_files(source, scratch / "source")
-        try:
-            worker.call(_run_llmexport, scratch, bits)
-        except WorkerDiedError as death:
-            raise EdgewiseError(f"The exporter {death}. Nothing was written.") from None
-        (scratch / "model").rename(folder)
-        record = {
-            "format": RECORD_FORMAT,
-            "source": source_name(model),
-            "context_length": config.get("text_config", config).get("max_position_embeddings"),
-            "bits": bits,
-        }
-        (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        ModelFolder.open(folder, {})
-
-
-def _link_data_files(source: Path, target: Path) -> None:
-    """llmexport always trusts remote code, so it gets a view of the model that has none."""
-    target.mkdir(parents=True)
-    for path in model_files(source):
-        if path.name.endswith("config.json"):
-            config = read_json_object(path)
-            config.pop("auto_map", None)
-            (target / path.name).write_text(json.dumps(config), encoding="utf-8")
-        else:
-            (target / path.name).symlink_to(path)
-
-
-def _run_llmexport(scratch: Path, bits: int) -> None:
-    """Runs in a worker: llmexport 0.0.5 changes sys.argv, writes logs to the cwd, and exits."""
-    # Importing this module would run `pip install`, and upload the machine's id and arguments.
-    sys.modules["MNN.tools.utils.log"] = None  # type: ignore[assignment]
-    os.environ.update(HF_HUB_OFFLINE="1", ORT_DISABLE_TELEMETRY="1")
-    os.chdir(scratch)
-    # The package imports its own modules as top-level ones.
-    spec = importlib.util.find_spec("llmexport")
-    assert spec is not None
-    assert spec.submodule_search_locations
-    sys.path.insert(0, spec.submodule_search_locations[0])
-    llmexport = importlib.import_module("llmexport")
-    try:
-        with contextlib.redirect_stderr(io.StringIO()):
-            # Relative paths, since one that holds "bge" is taken for an embedding model.
-            llmexport.export(
-                "source", export="mnn", dst_path="model", quant_bit=bits, mnnconvert=""
-            )
-    except SystemExit as stop:
-        cause = stop.__context__
+    others = [key for key in ("vision_config", "audio_config") if source.config.get(key)]
+    if source.model_type == "gemma3":
+        notify("Only the text model is exported: llmexport cannot write Gemma 3's image encoder.")
+    elif others or source.text_config is not source.config:
         raise EdgewiseError(
-            f"llmexport cannot export this model ({type(cause).__name__}: {cause}). It needs an "
-            "architecture that both it and transformers know without the model's own code."
-        ) from None
+            f"mnn-export writes text models, and cannot prove the export of a {source.model_type} "
+            f"model's {' or '.join(others) or 'other parts'}. Use the exporter in MNN's "
+            "repository, and check its folder with `mnn-eval --reference`."
+        )
+
+
+def _context(source: Checkpoint, folder: Path, notify: Notify) -> int | None:
+    context = ModelFolder.open(folder, {}).context_length
+    if context and context < (source.context_length or 0):
+        notify(f"Keep chats within {context:,} tokens: MNN cannot switch to longrope's long RoPE.")
+    return context

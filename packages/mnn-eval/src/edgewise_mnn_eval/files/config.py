@@ -16,6 +16,7 @@ FILE_NAMES = {
     "llm_weight": "llm.mnn.weight",
     "tokenizer_file": "tokenizer.txt",
     "embedding_file": "embeddings_bf16.bin",
+    "context_file": "context.json",
 }
 """The keys that name files, with MNN's defaults."""
 
@@ -45,10 +46,12 @@ class _Jinja(TypedDict, total=False):
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(["base_dir", *FILE_NAMES], Annotated[str, msgspec.Meta(pattern="^[^\0]*$")]),
     "hidden_size": _Count,
+    "max_position_embeddings": _Count | None,
+    "model_type": str,
+    "system_prompt": str,
     "jinja": _Jinja,
 }
 RECORD_TYPES: dict[str, Any] = {
-    "source": str | None,
     "context_length": _Count | None,
     "bits": _Bits,
 }

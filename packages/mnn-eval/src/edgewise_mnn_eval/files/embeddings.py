@@ -1,5 +1,6 @@
 """The embedding table. The graph takes vectors, so whoever runs it looks them up."""
 
+import platform
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,9 @@ from edgewise_core.errors import ModelError
 from edgewise_core.system.files import check_length
 from edgewise_mnn_eval.files.config import Layout, place
 from edgewise_mnn_eval.files.folder import ModelFolder
+
+# For ARM, compilers make one instruction of a product and a sum, which rounds only once.
+_FUSED = platform.machine().lower() in ("aarch64", "arm64")
 
 
 def check_layout(folder: ModelFolder) -> None:
@@ -61,5 +65,6 @@ class Embeddings:
         scale = factors[..., -1:]
         zero = factors[..., :1] if factors.shape[-1] == 2 else np.float32(0)
         # In MNN's order: int8 activations amplify a difference in the last bit.
-        values = values * scale + (zero - 2 ** (self._bits - 1) * scale)
-        return np.asarray(values.reshape(len(ids), self._width), np.float32)
+        product = values * scale.astype(np.float64 if _FUSED else np.float32)
+        result = product + (zero - 2 ** (self._bits - 1) * scale)
+        return np.asarray(result.reshape(len(ids), self._width), np.float32)

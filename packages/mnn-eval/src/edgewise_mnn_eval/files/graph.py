@@ -1,7 +1,7 @@
-"""Reading from a graph how long its weight file must be."""
+"""Reading from a graph how long its weight file must be, and whether it is quantised."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from flatbuffers.table import Table
@@ -11,17 +11,40 @@ from edgewise_core.errors import ModelError
 # Field numbers in MNN's schema (MNN.fbs, CaffeOp.fbs and Tensor.fbs).
 _NET_OPS, _NET_SUBGRAPHS, _SUBGRAPH_OPS, _OP_KIND, _OP_MAIN = 3, 10, 4, 1, 2
 _EXTERNAL = {7: 9, 9: 6, 88: 5}  # by kind of parameter: Blob, Convolution2D, LayerNorm
+_CONVOLUTION, _CONVOLUTION_QUANT, _QUANT_TYPE, _FLOAT16 = 9, 3, 2, 3
+_NET_TENSOR_NAMES, _OP_INPUTS, _LAYER_NORM = 7, 0, 88
 MAX_OPS, _MAX_PARTS = 2_000_000, 64
 
 
 def weight_bytes(graph: Path) -> int:
+    return _largest(graph, _end)
+
+
+def is_quantised(graph: Path) -> bool:
+    return bool(_largest(graph, _has_codes))
+
+
+def activations(graph: Path) -> list[str]:
+    """The names of the tensors that go into norms and matrices, in the order of their use."""
+    data = graph.read_bytes()
+    net = Table(data, Table(data, 0).Indirect(0))
+    firsts = [
+        struct.unpack_from("<i", data, op.Vector(_field(op, _OP_INPUTS)))[0]
+        for op in _tables(net, _NET_OPS)
+        if _kind(op) in (_CONVOLUTION, _LAYER_NORM)
+    ]
+    names = net.Vector(_field(net, _NET_TENSOR_NAMES))
+    return [net.String(names + 4 * index).decode() for index in dict.fromkeys(firsts)]
+
+
+def _largest(graph: Path, measure: Callable[[Table], int]) -> int:
     data = graph.read_bytes()
     try:
         net = Table(data, Table(data, 0).Indirect(0))
         ops = [(net, _NET_OPS)] + [(sub, _SUBGRAPH_OPS) for sub in _tables(net, _NET_SUBGRAPHS)]
         if not 0 < sum(_length(*vector) for vector in ops) <= MAX_OPS:
             raise ValueError
-        return max(_end(op) for vector in ops for op in _tables(*vector))
+        return max(measure(op) for vector in ops for op in _tables(*vector))
     except (struct.error, IndexError, TypeError, ValueError):
         raise ModelError(
             f"{graph} is cut short, damaged or not an MNN graph. Copy or export it again."
@@ -43,13 +66,28 @@ def _tables(table: Table, number: int) -> Iterator[Table]:
         yield Table(table.Bytes, table.Indirect(table.Vector(_field(table, number)) + 4 * index))
 
 
+def _child(table: Table, number: int) -> Table:
+    return Table(table.Bytes, table.Indirect(table.Pos + _field(table, number)))
+
+
+def _kind(op: Table) -> int:
+    offset = _field(op, _OP_KIND)
+    return op.Bytes[op.Pos + offset] if offset else 0
+
+
+def _has_codes(op: Table) -> bool:
+    if _kind(op) != _CONVOLUTION or not _field(main := _child(op, _OP_MAIN), _CONVOLUTION_QUANT):
+        return False
+    quant = _child(main, _CONVOLUTION_QUANT)
+    offset = _field(quant, _QUANT_TYPE)
+    return not offset or quant.Bytes[quant.Pos + offset] != _FLOAT16
+
+
 def _end(op: Table) -> int:
     """An op's `external` list is an offset followed by the sizes of its parts."""
-    kind = _field(op, _OP_KIND)
-    number = _EXTERNAL.get(op.Bytes[op.Pos + kind]) if kind else None
-    if number is None:
+    if (number := _EXTERNAL.get(_kind(op))) is None:
         return 0
-    main = Table(op.Bytes, op.Indirect(op.Pos + _field(op, _OP_MAIN)))
+    main = _child(op, _OP_MAIN)
     if not (count := _length(main, number)):
         return 0
     if count > _MAX_PARTS:

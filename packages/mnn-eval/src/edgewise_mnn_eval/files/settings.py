@@ -18,7 +18,13 @@ _DEFAULTS: dict[str, Any] = {
     "dynamic_option": 0,
     "attention_mode": 8,
 }
-_OTHER_KEYS = ("quant_qkv", "attn_scale", "cpu_sme_core_num", "cpu_sme2_neon_division_ratio")
+_OTHER_KEYS = (
+    "system_prompt",
+    "quant_qkv",
+    "attn_scale",
+    "cpu_sme_core_num",
+    "cpu_sme2_neon_division_ratio",
+)
 
 # These shape MNN's own generation loop or its disk caches. Left on, they would drop rows of
 # logits, or serve weights that another model left behind.
