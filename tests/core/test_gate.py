@@ -16,6 +16,7 @@ from edgewise_core.errors import ModelError, QualityError, UsageError
 from edgewise_core.evaluation.adapter import EdgewiseLM
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.run import evaluate, run
+from edgewise_core.tokenizer_files import load_tokenizer
 from exact_model import ExactBackend
 from lm_requests import ask
 from tiny_models import CHAT_TEMPLATE, tiny_tokenizer
@@ -161,9 +162,12 @@ def test_the_source_is_scored_as_if_it_ran_alone(kind, damage, words):
     assert words in ours["verdict"]
 
 
-def test_other_ids_in_one_request_of_200_are_only_named():
-    name = task("loglikelihood", 200)
-    rows = Path("mine.jsonl").read_text()
+@pytest.mark.parametrize(
+    ("kind", "count", "filler"), [("loglikelihood", 200, 0), ("loglikelihood_rolling", 10, 1500)]
+)
+def test_other_ids_in_under_one_percent_are_only_named(kind, count, filler):
+    name = task(kind, count)
+    rows = Path("mine.jsonl").read_text().replace("than the", "than the" + " 1" * filler)
     Path("mine.jsonl").write_text(rows.replace("river 7 ", "river Question "))
     merges = json.loads(Path("model/tokenizer.json").read_text())["model"]["merges"]
     edit(
@@ -172,8 +176,8 @@ def test_other_ids_in_one_request_of_200_are_only_named():
             next(m for m in merges if "stion" in "".join(m))
         ),
     )
-    ours = compare(name)["edgewise"]
-    assert "splits 1 of 200" in ours["checks"][0]
+    ours = compare(name, max_length=64)["edgewise"]
+    assert f"splits 1 of {count} " in ours["checks"][0]
     assert ours["faults"] == []
 
 
@@ -246,6 +250,26 @@ def run_command(*more, **streams):
     words = ["model", "-d", task("multiple_choice"), "--reference", "source", "--max-kl", "0.01"]
     command = [sys.executable, exact_model.__file__, *words, "--workers", "1", *more]
     return subprocess.run(command, text=True, **streams)
+
+
+def test_a_runtime_may_read_the_sources_tokenizer_as_it_is_written():
+    def split_letters(file):
+        letters = {
+            "type": "Split",
+            "pattern": {"String": "a"},
+            "behavior": "Isolated",
+            "invert": False,
+        }
+        file["pre_tokenizer"] = {
+            "type": "Sequence",
+            "pretokenizers": [letters, file["pre_tokenizer"]],
+        }
+
+    for folder in "source", "model":
+        edit(f"{folder}/tokenizer.json", split_letters)
+    edit("source/tokenizer_config.json", lambda file: file.update(tokenizer_class="GPT2Tokenizer"))
+    assert load_tokenizer("source").encode("water") != load_tokenizer("model").encode("water")
+    assert gate(task("loglikelihood"), max_kl=1e-6, max_drop=0) is None
 
 
 def test_a_lost_bos_breaks_any_bound(tokenizers):

@@ -1,13 +1,12 @@
 """What can be found wrong within seconds, by setting the shipped files against the source's."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from os.path import commonprefix
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from edgewise_core.chat import ChatTemplate, adds_bos
 from edgewise_core.errors import ModelError
@@ -43,6 +42,24 @@ class _Side:
     bos_text: str
     added: list[int]
     """The ids that its tokenizer puts round a text."""
+
+
+def other_ids(
+    pairs: Sequence[tuple[Work, Work]],
+) -> Iterator[tuple[Instance, Instance, list[int], list[int]]]:
+    """Each instance that the two works give other ids: as each has it, and then those ids."""
+    for work, own in pairs:
+        for asked, same, *parts in zip(
+            work.instances, own.instances, work.by_owner(), own.by_owner(), strict=True
+        ):
+            a, b = ([n for one in part for n in one.tokens.tolist()] for part in parts)
+            if a != b:
+                yield asked, same, a, b
+
+
+def _weight(instance: Instance, tokens: int) -> int:
+    """A document counts as many requests, or one odd character in a book would fail a model."""
+    return max(1, tokens // 256) if instance.request_type == "loglikelihood_rolling" else 1
 
 
 class Checks:
@@ -102,30 +119,29 @@ class Checks:
         ours, theirs = (self._ours.chat, self._theirs.chat or self._ours.chat)
         total = sum(len(work.instances) for work, _ in pairs)
         worded: list[tuple[str, str]] = []
-        split: list[tuple[list[int], list[int]]] = []
-        begun = 0
-        for work, own in pairs:
-            for owner, *parts in zip(range(total), work.by_owner(), own.by_owner(), strict=False):
-                a, b = (np.concatenate([[], *(one.tokens for one in part)]) for part in parts)
-                if np.array_equal(a, b):
-                    continue
-                asked = work.instances[owner]
-                mine = self._spelled(self._ours, asked, ours if chatting else None)
-                other = self._spelled(
-                    self._theirs, own.instances[owner], theirs if chatting else None
-                )
-                if mine == other:
-                    split.append((a.astype(int).tolist(), b.astype(int).tolist()))
-                elif chatting and asked.request_type != "loglikelihood_rolling":
-                    worded.append((mine, other))
-                else:
-                    begun += 1
+        split: list[str] = []
+        begun = places = 0
+        for asked, own, a, b in other_ids(pairs):
+            mine = self._spelled(self._ours, asked, ours if chatting else None)
+            other = self._spelled(self._theirs, own, theirs if chatting else None)
+            if mine == other:
+                split.append(self._parting(a, b))
+                places += min(_weight(asked, len(a)), max(1, (Counter(a) - Counter(b)).total()))
+            elif chatting and asked.request_type != "loglikelihood_rolling":
+                worded.append((mine, other))
+            else:
+                begun += 1
         found = [*self._template(worded, total), *self._stops()]
-        many = begun + len(split) > TOLERABLE_SHARE * total
+        weight = sum(
+            _weight(asked, sum(len(one.tokens) for one in part))
+            for work, _ in pairs
+            for asked, part in zip(work.instances, work.by_owner(), strict=True)
+        )
+        many = begun / max(total, 1) + places / max(weight, 1) > TOLERABLE_SHARE
         if split:
             text = (
                 f"The shipped tokenizer splits {len(split)} of {total} requests otherwise than "
-                f"the source's. {self._parting(*split[0])}"
+                f"the source's. {split[0]}"
             )
             found.append(Finding(text, many))
         found += self._bos(begun, many)

@@ -8,12 +8,13 @@ import numpy as np
 
 from edgewise_core.backend import Backend
 from edgewise_core.errors import Notify
-from edgewise_core.evaluation.checks import Checks, Finding
+from edgewise_core.evaluation.checks import Checks, Finding, other_ids
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.requests import CHAT_DATE, Rules, prepare, texts_of
 from edgewise_core.evaluation.source_pass import open_source, run_source
 from edgewise_core.evaluation.work import Instance, Outcome, Work
 from edgewise_core.source.backend import source_of
+from edgewise_core.tokenizer import Tokenizer
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.workers.remote import RemoteModel
 
@@ -46,10 +47,19 @@ class Reference:
         texts = [texts_of(one, "", None)[-1].text for work in works for one in work.instances]
         checks.refuse_another_vocabulary(self.backend.vocab_size, texts)
         rules = dataclasses.replace(rules, chat=rules.chat and (self.chat or rules.chat))
-        pairs = [
-            (work, prepare(work.task, own, model, rules, self.tokenizer))
-            for work, own in zip(works, instances, strict=True)
-        ]
+
+        def paired_with(tokenizer: Tokenizer) -> list[tuple[Work, Work]]:
+            return [
+                (work, prepare(work.task, own, model, rules, tokenizer))
+                for work, own in zip(works, instances, strict=True)
+            ]
+
+        pairs = paired_with(self.tokenizer)
+        if count := sum(1 for _ in other_ids(pairs)):
+            # transformers 5 overrules some tokenizer.json files, SmolLM2's among them, and
+            # runtimes do not. Either reading is the source's own.
+            written = paired_with(load_tokenizer(self.backend.path, as_written=True))
+            pairs = written if sum(1 for _ in other_ids(written)) < count else pairs
         self.findings = checks.findings(pairs, chatting=rules.chat is not None)
         for finding in self.findings:
             self._notify(finding.text)

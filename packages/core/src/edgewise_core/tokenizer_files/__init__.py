@@ -59,8 +59,11 @@ def tokenizer_files(source: str | Path) -> list[Path]:
     return [path, *(file for name in CONFIG_FILES if (file := path.parent / name).is_file())]
 
 
-def load_tokenizer(source: str | Path) -> FileTokenizer:
-    """From a Hub id, a folder, a tokenizer.json, a SentencePiece file or a tiktoken file."""
+def load_tokenizer(source: str | Path, *, as_written: bool = False) -> FileTokenizer:
+    """From a Hub id, a folder, a tokenizer.json, a SentencePiece file or a tiktoken file.
+
+    `as_written` keeps the file's own splitting rules where transformers would put others.
+    """
     path = tokenizer_files(source)[0]
     with path.open("rb") as file:
         head = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -72,6 +75,8 @@ def load_tokenizer(source: str | Path) -> FileTokenizer:
         kind, read = "SentencePiece", formats.read_sentencepiece
     try:
         config = TokenizerConfig.read(path.parent)
+        if as_written:
+            config.settings.pop("tokenizer_class", None)
         return _configure(read(path, config), config)
     except (EdgewiseError, ImportError):
         raise
