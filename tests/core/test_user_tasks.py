@@ -156,8 +156,9 @@ def test_csv_cells_print_as_written(task, cells, options):
 
 
 def test_json_values_print_as_written(task):
-    data = '{"q": "2024-01-02", "a": 3}\n{"q": "2025-03-04", "a": 0.5}'
+    data = '{"q": "2024-01-02", "a": 3, "x": [1]}\n{"q": "2025-03-04", "a": 0.5, "x": {}}'
     assert arguments(task("json", data)) == [("2024-01-02", " 3"), ("2025-03-04", " 0.5")]
+    assert arguments(task("json", json.dumps({"q": "A", "a": 10**30}))) == [("A", f" {10**30}")]
 
 
 def test_numbers_serve_as_labels_and_as_text(task):
@@ -373,6 +374,7 @@ def test_an_empty_field_may_be_tested(task, kind, template):
         ("csv", 'q,a\nA,b\nB,"[1, 2]"\n', WRITE | {"doc_to_target": "{{a}}"}, "line 3: .* bare"),
         ("json", '{"q": "A", "a": ["b"]}', {"doc_to_target": "a"}, "line 1: .* takes one answer"),
         ("json", '{"q": "A", "a": ["b"]}\n{"q": "B", "a": []}', WRITE, "line 2: .* cannot be"),
+        ("json", '{"q": "A", "a": "b"}\n{"q": "B", "a": ["c"]}', WRITE, "line 2: .* every row"),
         ("json", '{"q": "A", "a": {"text": "b"}}', WRITE, "line 1: .* must be text"),
         ("json", DATA["json"] + '{"q": " ", "a": "b"}', WRITE, "line 3: .* asks nothing"),
         ("json", '{"q": "A", "a": [0, 1]}', CHOICE | metric("mcc"), "line 1: .* takes one answer"),

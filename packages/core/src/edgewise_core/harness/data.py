@@ -166,11 +166,14 @@ class _Loader:
         loaded = datasets.DatasetDict()
         for split, columns in tables.items():
             nothing = [None] * len(self.origin.places[split])
+            whole = {name: columns.get(name, nothing) for name in names}
             try:
-                table = pyarrow.table({name: columns.get(name, nothing) for name in names})
+                loaded[split] = datasets.Dataset(pyarrow.table(whole), split=split)
             except (pyarrow.ArrowException, OverflowError):  # values of several shapes in a column
-                return None
-            loaded[split] = datasets.Dataset(table, split=split)
+                with _explained(f"the data in {files[split][0]}", "Give each column one shape."):
+                    loaded[split] = datasets.Dataset.from_dict(
+                        whole, split=split, on_mixed_types="use_json"
+                    )
         return loaded
 
     def _load_folder(self, what: str, folder: Path, name: str | None, options: Any) -> Any:

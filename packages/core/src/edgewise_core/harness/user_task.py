@@ -289,7 +289,7 @@ class UserTask(ConfigurableTask):  # type: ignore[misc]
             rows = self.dataset.get(split) if isinstance(self.dataset, dict) else None
             if isinstance(rows, datasets.Dataset) and len(rows) == len(places[split]):
                 shared = [name for name in rows.column_names if name in doc]
-                for place, row in zip(places[split], rows.data.to_pylist(), strict=True):
+                for place, row in zip(places[split], rows, strict=True):
                     if shared and all(row[name] == doc[name] for name in shared):
                         return place
         texts = {name: value for name, value in doc.items() if isinstance(value, str | int)}

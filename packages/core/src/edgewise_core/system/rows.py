@@ -190,10 +190,12 @@ def typed(cells: list[str | None]) -> list[Any]:
 
 
 def _one_type(values: list[Any]) -> list[Any]:
-    """Arrow needs one type in a column, and would print 3 beside 0.5 as 3.0: use text."""
+    """Arrow needs one type in a column, and would print 3 beside 0.5 as 3.0: use text. So does
+    a whole number that it cannot hold."""
     kinds = {type(x) for value in values for x in (value if type(value) is list else [value])}
     kinds.discard(type(None))
-    if len(kinds) < 2 or kinds & {dict, list}:
+    huge = any(type(value) is int and abs(value) >= 2**63 for value in values)
+    if (len(kinds) < 2 and not huge) or kinds & {dict, list}:
         return values
 
     def text(value: Any) -> Any:
