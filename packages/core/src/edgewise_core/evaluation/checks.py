@@ -52,9 +52,14 @@ def other_ids(
         for asked, same, *parts in zip(
             work.instances, own.instances, work.by_owner(), own.by_owner(), strict=True
         ):
-            a, b = ([n for one in part for n in one.tokens.tolist()] for part in parts)
+            a, b = (_ids(asked, part) for part in parts)
             if a != b:
                 yield asked, same, a, b
+
+
+def _ids(instance: Instance, parts: Sequence[Any]) -> list[int]:
+    overlapping = instance.request_type == "loglikelihood_rolling"
+    return [n for one in parts for n in one.tokens[-one.scored if overlapping else 0 :].tolist()]
 
 
 def _weight(instance: Instance, tokens: int) -> int:
@@ -126,14 +131,16 @@ class Checks:
             other = self._spelled(self._theirs, own, theirs if chatting else None)
             if mine == other:
                 split.append(self._parting(a, b))
-                places += min(_weight(asked, len(a)), max(1, (Counter(a) - Counter(b)).total()))
+                # One place puts several tokens for one, or one for several.
+                odd = min(len(a), len(b)) - (Counter(a) & Counter(b)).total()
+                places += min(_weight(asked, len(a)), max(1, odd))
             elif chatting and asked.request_type != "loglikelihood_rolling":
                 worded.append((mine, other))
             else:
                 begun += 1
         found = [*self._template(worded, total), *self._stops()]
         weight = sum(
-            _weight(asked, sum(len(one.tokens) for one in part))
+            _weight(asked, len(_ids(asked, part)))
             for work, _ in pairs
             for asked, part in zip(work.instances, work.by_owner(), strict=True)
         )
