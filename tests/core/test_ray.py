@@ -2,13 +2,33 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from edgewise_core.workers.cluster import moved, root_of
 from fake_backend import fake_eval, fake_model
 
 OPTIONS = ["-f", "5", "--log-samples"]
+
+
+@dataclass
+class Nested:
+    path: Path
+    parts: dict
+
+    def files(self):
+        return [self.parts["weights"], self.parts["words"]]
+
+
+def test_a_model_moves_whole_wherever_its_files_lie(tmp_path):
+    def backend(root):
+        parts = {"weights": root / "a/b/weights.bin", "words": root / "a/c/tokenizer.json"}
+        return Nested(root, parts | {"name": Path("org/name")})
+
+    here = backend(tmp_path)
+    assert moved(here, root_of(here), Path("/node")) == backend(Path("/node"))
 
 
 @pytest.mark.system

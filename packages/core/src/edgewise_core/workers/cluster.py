@@ -47,9 +47,7 @@ class Cluster:
         require("ray", package="core", extra="ray")
         self._backend, self._threads, self._patience = backend, threads, patience
         self._files = list(backend.files())
-        # The model's own folder may lie above all of its files.
-        folders = [*(file.parent for file in self._files), *filter(Path.is_dir, [backend.path])]
-        self._root = Path(os.path.commonpath(list(map(os.path.abspath, folders))))
+        self._root = root_of(backend)
         self._closed = False
         self._lock = threading.Lock()
         self._node_locks: dict[str, threading.Lock] = {}
@@ -91,18 +89,18 @@ class Cluster:
         """Copy the model to the worker's node, once, and return a backend that finds it."""
         assert isinstance(worker, _Actor)
         files = dict(zip(self._files, digests, strict=True))
-        names = {self._name(file): digest for file, digest in files.items()}
+        names = {_below(self._root, file): digest for file, digest in files.items()}
         node, folder = worker.ask("locate", names, timeout=_START_SECONDS)
         with self._node_locks.setdefault(node, threading.Lock()):
             for file, digest in files.items():
-                target = folder / self._name(file)
+                target = folder / _below(self._root, file)
                 if worker.ask("has", target, digest):
                     continue
                 with file.open("rb") as source:
                     while chunk := source.read(_CHUNK):
                         worker.ask("receive", target, chunk)
                 worker.ask("finish", target, digest)
-        return self._moved(folder)
+        return moved(self._backend, self._root, folder)
 
     def use(self, action: Callable[[], T]) -> T:
         """Ray ends the process if a thread uses it during or after its shutdown."""
@@ -117,23 +115,30 @@ class Cluster:
                 self._ray.shutdown()
             self._closed = True
 
-    def _name(self, path: Path) -> Path:
-        return Path(os.path.abspath(path)).relative_to(self._root)  # noqa: PTH100
 
-    def _moved(self, folder: Path) -> Backend:
-        """A copy of the backend in which every path at or below the model's is below `folder`."""
-        cluster, data = self, io.BytesIO()
+def root_of(backend: Backend) -> Path:
+    """The folder that holds all of a model. The one that the user named may lie above its files."""
+    folders = [*(file.parent for file in backend.files()), *filter(Path.is_dir, [backend.path])]
+    return Path(os.path.commonpath(list(map(os.path.normpath, folders))))
 
-        class Mover(pickle.Pickler):
-            def reducer_override(self, value: Any) -> Any:
-                if isinstance(value, Path):
-                    with contextlib.suppress(ValueError):
-                        return Path, (str(folder / cluster._name(value)),)
-                return NotImplemented
 
-        Mover(data).dump(self._backend)
-        backend: Backend = pickle.loads(data.getvalue())
-        return backend
+def _below(root: Path, path: Path) -> Path:
+    return Path(os.path.normpath(path)).relative_to(root)
+
+
+def moved(backend: Backend, root: Path, folder: Path) -> Backend:
+    """A copy of the backend in which every path at or below `root` is below `folder`."""
+
+    class Mover(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, Path):
+                with contextlib.suppress(ValueError):
+                    return Path, (str(folder / _below(root, value)),)
+            return NotImplemented
+
+    Mover(data := io.BytesIO()).dump(backend)
+    copy: Backend = pickle.loads(data.getvalue())
+    return copy
 
 
 class _Actor:
