@@ -11,6 +11,7 @@ import numpy as np
 
 from edgewise_core.backend import Model
 from edgewise_core.engine import Facts
+from edgewise_core.source.record import SourceName
 from edgewise_core.testing import FakeEngine
 from edgewise_core.tokenizer_files import load_tokenizer, tokenizer_files
 
@@ -45,7 +46,7 @@ class ExactBackend:
 
     @property
     def name(self):
-        return str(self.path)
+        return SourceName(str(self.path))
 
     @property
     def vocab_size(self):

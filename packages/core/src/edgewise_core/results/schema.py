@@ -266,7 +266,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        return float(value) if math.isfinite(value) else None
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -274,7 +274,10 @@ def plain(value: Any) -> Any:
     if inspect.isfunction(value):  # as lm-eval records the others; its name holds an address
         with contextlib.suppress(OSError):
             return inspect.getsource(value)
-    return value if isinstance(value, str | int | None) else str(value)
+    if isinstance(value, bool | None):
+        return value
+    # msgspec takes no subclass of these, such as a recorded source's name.
+    return int(value) if isinstance(value, int) else str(value)
 
 
 def metric_name(key: str) -> str:
