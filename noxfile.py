@@ -84,7 +84,7 @@ def large(session):
 @nox.session(allow_parallel=True)
 def ipex(session):
     """Test xpu-gen's ipex-llm engine, among the old libraries that it needs."""
-    requirements = ["-r", "tests/xpu-gen-ipex/requirements.txt", "./packages/xpu-gen"]
+    requirements = ["-r", "tests/xpu-gen-ipex/requirements.txt", "./packages/xpu-gen[eval]"]
     install(session, *requirements, "pytest", "hypothesis", pinned=False)
     session.run("pytest", "tests/xpu-gen-ipex", *session.posargs)
 

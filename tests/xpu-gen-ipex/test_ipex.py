@@ -14,7 +14,7 @@ from edgewise_core.logits import kl_divergence
 from edgewise_core.testing import all_logits, check_engine
 from edgewise_xpu_gen import Options, load
 from tiny_models import reference_logits, save_tiny_model
-from xpu_models import run_process
+from xpu_models import edit_json, run_process
 
 OPTIONS = Options(n_predict=8, ignore_eos=True)
 
@@ -46,6 +46,16 @@ def test_it_is_evaluated(folder):
         "cache_precision": "f32",
     }
     assert all(0 < task["kl"] < 0.005 for task in results["edgewise"]["reference"].values())
+
+
+def test_a_config_from_transformers_5_keeps_its_rope(folder, tmp_path):
+    tokens, logits = list(range(3, 60)), []
+    rope = {"rope_type": "default", "rope_theta": 20.0}
+    for name, change in ("old", {"rope_theta": 20.0}), ("new", {"rope_parameters": rope}):
+        edit_json(shutil.copytree(folder, tmp_path / name) / "config.json", **change)
+        engine = load(tmp_path / name, engine="ipex-llm", device="cpu").engine
+        logits.append(all_logits(engine, tokens))
+    assert (logits[0] == logits[1]).all()
 
 
 def test_it_gives_the_tokens_of_the_original_calls(folder, generator):

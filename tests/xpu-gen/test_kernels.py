@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from edgewise_core.engine import Segment
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_xpu_gen import Options, backend, jit, load
+from edgewise_quant.jit import is_cached
+from edgewise_xpu_gen import Options, backend, load
 from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.model.rope import Rope
+from edgewise_xpu_gen.native import jit
 from edgewise_xpu_gen.native.runner import NativeRunner
 from edgewise_xpu_gen.weights import layout
 from edgewise_xpu_gen.weights.quantise import quantise
@@ -290,7 +292,7 @@ def test_the_kernel_cache_survives_damage_and_a_place_that_cannot_be_written(tmp
             return 2 * x
 
         compiled = jit.entry(double)
-        cached = jit.is_cached(compiled)
+        cached = is_cached(compiled)
         assert compiled(21) == 42
         assert bool(compiled.stats.cache_hits) == cached
         return cached

@@ -21,7 +21,9 @@ from edgewise_core.tokenizer_files import (
     load_tokenizer,
     tokenizer_files,
 )
-from edgewise_xpu_gen import DEVICES, ENGINES, ipex, resources
+from edgewise_xpu_gen import DEVICES, ENGINES, gpu, ipex, resources
+from edgewise_xpu_gen.model.architectures import Inventory, decoder
+from edgewise_xpu_gen.model.config import Config, parse_config
 from edgewise_xpu_gen.native.processor import vector_path
 from edgewise_xpu_gen.slots import SlotEngine
 from edgewise_xpu_gen.weights.conversion import cached, check_settings
@@ -99,8 +101,7 @@ class XpuBackend:
             engine=engine,
             tokenizer=tokenizer,
             runtime="xpu-gen",
-            version=f"{metadata.version('edgewise-xpu-gen')} "
-            f"({library} {metadata.version(library)})",
+            version=f"{_version()} ({library} {metadata.version(library)})",
             device=self.device,
             repetition_penalty=tokenizer.repetition_penalty,
             settings={"engine": self.engine, "bits": self.bits, **rounding},
@@ -127,7 +128,6 @@ class XpuBackend:
             )
             return patched, {"cache_precision": patched.cache_precision}
         if self.engine == "native":
-            from edgewise_xpu_gen.model.architectures import decoder
             from edgewise_xpu_gen.native.runner import NativeRunner
 
             folder = ConvertedFolder(self.model.folder)
@@ -203,51 +203,74 @@ def open_model(
         _check_choice("activation_group", activation_group, ACTIVATION_GROUPS)
     if trust_remote_code and engine != "ipex-llm":
         raise UsageError("Only --engine ipex-llm runs a model's code. Drop --trust-remote-code.")
-    chosen = _choose_device(device, engine)
-    model, kind = find_model(name)
-    picked = _choose_engine(model, kind, engine, chosen)
-    if (cache_precision, activation_group) != (None, None) and picked != "openvino":
-        raise UsageError(
-            f"The {picked} engine has no cache_precision or activation_group to set. "
-            "Add --set engine=openvino."
-        )
-    if device == "auto":
-        reason = " (found no Intel GPU)" if chosen == "cpu" and engine != "native" else ""
-        notify(f"Device: {chosen}{reason}. Engine: {picked}.")
-    vocabulary = _vocabulary(model, kind, tokenizer, reference)
-    if vocabulary.parent != model.folder and model.vocab_size:
-        check_size(
-            load_tokenizer(vocabulary), model.vocab_size, "Give --tokenizer the model's own."
-        )
-    path, source = model.folder, Record.read(model.folder).source
-    if kind == "checkpoint":
-        source = SourceName(model.name, model.revision)
-        if picked != "ipex-llm":
-            _check_memory(converted_size(model, bits or 4), picked, chosen)
-            model, kind = find_model(cached(model, bits or 4, cores(), notify))
-            if tokenizer is None:
-                vocabulary = tokenizer_files(model.folder)[0]
-    files = engine_files(model, kind, code=trust_remote_code)
-    bits = _bits(model, kind, picked, bits)
-    _check_memory(sum(file.stat().st_size for file in files), picked, chosen)
-    if picked == "native":
-        from edgewise_xpu_gen.native.runner import compile_kernels
+    found = _find_gpu(device, engine)
+    named, named_kind = find_model(name)
+    words = _vocabulary(named, named_kind, tokenizer, reference)
+    if words.parent != named.folder and named.vocab_size:
+        check_size(load_tokenizer(words), named.vocab_size, "Give --tokenizer the model's own.")
 
-        compile_kernels(notify)  # here, or every worker would
-    return XpuBackend(
-        path=path,
-        source=source,
-        model=dataclasses.replace(model, revision=None),  # all is fetched
-        kind=kind,
-        vocabulary=vocabulary,
-        engine=picked,
-        device=chosen,
-        bits=bits,
-        cache_precision=cache_precision,
-        activation_group=activation_group,
-        trust_remote_code=trust_remote_code,
-        scoring=scoring,
-    )
+    def on(chosen: gpu.Gpu | None, picked: str) -> XpuBackend:
+        model, kind, vocabulary = named, named_kind, words
+        source = Record.read(model.folder).source
+        if kind == "checkpoint":
+            source = SourceName(model.name, model.revision)
+            if picked != "ipex-llm":
+                size, config = converted_size(model, bits or 4), parse_config(model.config)
+                _check_memory(chosen, picked, model, size, config, bits or 4)
+                model, kind = find_model(cached(model, bits or 4, cores(), notify))
+                vocabulary = words if tokenizer else tokenizer_files(model.folder)[0]
+        files = engine_files(model, kind, code=trust_remote_code)
+        size, held = sum(file.stat().st_size for file in files), _bits(model, kind, picked, bits)
+        ours = ConvertedFolder(model.folder).config if kind == "xpu-convert" else None
+        _check_memory(chosen, picked, model, size, ours, held or 4)
+        if picked == "native":
+            from edgewise_xpu_gen.native.runner import compile_kernels
+
+            compile_kernels(notify)  # here, or every worker would
+        return XpuBackend(
+            path=named.folder,
+            source=source,
+            model=dataclasses.replace(model, revision=None),  # all is fetched
+            kind=kind,
+            vocabulary=vocabulary,
+            engine=picked,
+            device="xpu" if chosen else "cpu",
+            bits=held,
+            cache_precision=cache_precision,
+            activation_group=activation_group,
+            trust_remote_code=trust_remote_code,
+            scoring=scoring,
+        )
+
+    tuned = (cache_precision, activation_group) != (None, None)
+    for_cpu = _choose_engine(named, named_kind, engine, "cpu", tuned)
+    why = "" if engine == "native" else " (found no Intel GPU)"
+    if found:
+        try:
+            if device == "auto":
+                gpu.check_experts(found, named)
+            backend = on(found, _choose_engine(named, named_kind, engine, "xpu", tuned))
+            twin = dataclasses.replace(backend, device="cpu", engine=for_cpu)
+            key = repr((found.name, backend.engine, bits, cache_precision, activation_group))
+            gpu.check_answers(backend, twin, key + _version(), notify, retry=device == "xpu")
+        except gpu.UnfitError as error:
+            if device == "xpu":
+                raise ModelError(
+                    f"The GPU cannot run this model, as {error}. Use --device cpu, or try a newer "
+                    "GPU driver."
+                ) from None
+            why = f" (not the GPU, as {error}; --device xpu tries it again)"
+        else:
+            if device == "auto":
+                notify(f"Device: xpu. Engine: {backend.engine}.")
+            return backend
+    if device == "auto":
+        notify(f"Device: cpu{why}. Engine: {for_cpu}.")
+    return on(None, for_cpu)
+
+
+def _version() -> str:
+    return metadata.version("edgewise-xpu-gen")
 
 
 def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
@@ -255,7 +278,7 @@ def _check_choice(name: str, value: object, allowed: tuple[object, ...]) -> None
         raise UsageError(f"{name} is {value!r}; it must be one of {', '.join(map(str, allowed))}.")
 
 
-def _choose_device(device: str, engine: str) -> str:
+def _find_gpu(device: str, engine: str) -> gpu.Gpu | None:
     if engine == "native":
         if device == "xpu":
             raise UsageError("--engine native runs on the CPU. Leave out --engine or --device.")
@@ -264,32 +287,42 @@ def _choose_device(device: str, engine: str) -> str:
                 "--engine native needs an x86 processor with AVX2, and Linux or macOS. "
                 "Use --engine openvino."
             )
-        return "cpu"
+        return None
+    found = None
     if engine == "ipex-llm":
         ipex.require()
-        found = device != "cpu" and ipex.has_xpu()
-    else:
-        found = device != "cpu" and _openvino_device("xpu") != "CPU"
+        found = None if device == "cpu" else ipex.find_xpu()
+    elif device != "cpu":
+        from edgewise_xpu_gen.ov import runtime
+
+        found = runtime.describe(name) if (name := runtime.intel_gpu()) else None
     if device == "xpu" and not found:
         raise EdgewiseError(
             "--device xpu was asked for, and no Intel GPU was found. Install Intel's GPU compute "
             "driver and check that you may use the device, or use --device cpu."
         )
-    return "xpu" if found and device != "cpu" else "cpu"
+    return gpu.Gpu(*found) if found else None
 
 
 def _openvino_device(device: str) -> str:
     from edgewise_xpu_gen.ov import runtime
 
-    return (device == "xpu" and runtime.intel_gpu()) or "CPU"
+    if device == "cpu":
+        return "CPU"
+    if name := runtime.intel_gpu():
+        return name
+    raise EdgewiseError("This worker has no Intel GPU. Use --set device=cpu.")
 
 
-def _choose_engine(model: Checkpoint, kind: Kind, engine: str, device: str) -> str:
+def _choose_engine(model: Checkpoint, kind: Kind, engine: str, device: str, tuned: bool) -> str:
     able = _RUNS_ON[kind]
     # ipex-llm is never chosen unasked: it is not maintained, and its saved weights are a pickle.
     picked = engine
     if engine == "auto":
-        picked = "native" if device == "cpu" and "native" in able and vector_path() else "openvino"
+        native = device == "cpu" and "native" in able and vector_path() and not tuned
+        picked = "native" if native else "openvino"
+    if tuned and picked != "openvino":
+        raise UsageError("Only engine=openvino takes cache_precision and activation_group.")
     if picked not in able:
         raise UsageError(
             f"{model.name} was written by {kind}, so it needs --engine "
@@ -341,9 +374,13 @@ def _copies(engine: str, device: str) -> int:
     return 2 if (engine, device) == ("openvino", "cpu") else 1
 
 
-def _check_memory(size: int, engine: str, device: str) -> None:
-    if (engine, device) == ("openvino", "xpu"):
-        from edgewise_xpu_gen.ov import runtime
-
-        resources.check_memory(size, runtime.gpu_memory(_openvino_device(device)), "the GPU")
-    resources.check_memory(_copies(engine, device) * size)
+def _check_memory(
+    on: gpu.Gpu | None, engine: str, model: Checkpoint, size: int, ours: Config | None, bits: int
+) -> None:
+    """`size` is that of the files, and `ours` the config of a model that runs on our graphs."""
+    if on and ours:
+        needed = gpu.converted_need(on, Inventory(ours), bits, size, ours.context_length)
+        gpu.check_room(on, needed)
+    elif on and engine == "openvino":
+        gpu.check_room(on, gpu.exported_need(model, size))
+    resources.check_memory(_copies(engine, "xpu" if on else "cpu") * size)

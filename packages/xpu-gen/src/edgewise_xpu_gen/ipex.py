@@ -22,12 +22,15 @@ _INSTALL = (
 )
 
 
-def has_xpu() -> bool:
-    """Stops unless ipex-llm can be imported."""
+def find_xpu() -> tuple[str, int, bool] | None:
+    """As `ov.runtime.describe`. ipex-llm keeps experts compressed on every GPU."""
     _auto_model()
     import torch
 
-    return hasattr(torch, "xpu") and bool(torch.xpu.is_available())
+    if not (hasattr(torch, "xpu") and torch.xpu.is_available()):
+        return None
+    found = torch.xpu.get_device_properties(0)
+    return f"{found.name}, torch {torch.__version__}", int(found.total_memory), True
 
 
 def require() -> None:
@@ -78,7 +81,7 @@ class IpexEngine:
 
         torch.set_num_threads(threads)
         folder = str(source.folder)
-        options = {
+        options: dict[str, Any] = {
             "optimize_model": True,
             "use_cache": True,
             "trust_remote_code": trust_remote_code,
@@ -92,6 +95,7 @@ class IpexEngine:
                 model = auto.load_low_bit(folder, **options)
             else:
                 form = {"load_in_4bit": True} if bits == 4 else {"load_in_low_bit": "sym_int8"}
+                options |= source.legacy_rope
                 model = auto.from_pretrained(folder, use_safetensors=True, **form, **options)
             self.model = model.to("xpu") if device == "xpu" else model
         self._device = device

@@ -7,12 +7,12 @@ from edgewise_core.errors import EdgewiseError
 from edgewise_core.system.machine import total_memory
 
 
-def check_memory(needed: int, memory: int | None = None, owner: str = "this machine") -> None:
+def check_memory(needed: int, memory: int | None = None) -> None:
     memory = total_memory() if memory is None else memory
     if needed > memory:
         raise EdgewiseError(
-            f"The model needs {_size(needed)} of memory, and {owner} has {_size(memory)}. "
-            "Use fewer bits, a smaller model or a device with more memory."
+            f"The model needs {in_words(needed)} of memory, and this machine has "
+            f"{in_words(memory)}. Use fewer bits, a smaller model or a device with more memory."
         )
 
 
@@ -20,10 +20,11 @@ def check_disk(needed: int, target: Path) -> None:
     existing = next(folder for folder in target.absolute().parents if folder.exists())
     if needed > (free := shutil.disk_usage(existing).free):
         raise EdgewiseError(
-            f"The model needs {_size(needed)} of disk under {existing}, which has {_size(free)} "
-            "free. Make room, or write elsewhere (XDG_CACHE_HOME moves the cache)."
+            f"The model needs {in_words(needed)} of disk under {existing}, which has "
+            f"{in_words(free)} free. Make room, or write elsewhere (XDG_CACHE_HOME moves the "
+            "cache)."
         )
 
 
-def _size(count: int) -> str:
+def in_words(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -7,9 +7,9 @@ Queries lie as [kv_heads, rows, heads per kv head], so that those of one task ar
 
 import numpy as np
 
-from edgewise_xpu_gen.jit import kernel
 from edgewise_xpu_gen.native import simd
 from edgewise_xpu_gen.native.instructions import PAGE, Record
+from edgewise_xpu_gen.native.jit import kernel
 from edgewise_xpu_gen.native.kernels import copy, float_product
 from edgewise_xpu_gen.native.simd import LANES, floats, ints, keep, load, splat, store
 from edgewise_xpu_gen.native.tiles import FLOAT_ROWS

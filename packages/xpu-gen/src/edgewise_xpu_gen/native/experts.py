@@ -8,9 +8,9 @@ result are floats, in `y`.
 
 import numpy as np
 
-from edgewise_xpu_gen.jit import kernel
 from edgewise_xpu_gen.native import kernels, simd
 from edgewise_xpu_gen.native.instructions import Record
+from edgewise_xpu_gen.native.jit import kernel
 from edgewise_xpu_gen.native.simd import LANES, floats, ints, keep, load, splat, store
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from edgewise_xpu_gen.jit import kernel
 from edgewise_xpu_gen.native import simd, tiles
 from edgewise_xpu_gen.native.instructions import Record
+from edgewise_xpu_gen.native.jit import kernel
 from edgewise_xpu_gen.native.simd import LANES, floats, keep, load, splat, store
 from edgewise_xpu_gen.weights.layout import BLOCK_BYTES, GROUP, SCALE_BYTES, TILE
 

@@ -7,10 +7,10 @@ and waits until all are done. So no thread is needed: one that starts late finds
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_xpu_gen.jit import entry, kernel
 from edgewise_xpu_gen.native import attention, experts, kernels, simd
 from edgewise_xpu_gen.native import instructions as kinds
 from edgewise_xpu_gen.native.instructions import Record
+from edgewise_xpu_gen.native.jit import entry, kernel
 from edgewise_xpu_gen.native.simd import ints
 
 # What a waiting thread reads ahead of its next weights, and how long it spins before it gives way.

@@ -27,7 +27,7 @@ _PIECE = 512
 _WINDOW_INPUT = 10
 
 
-def build(model: ConvertedFolder, threads: int) -> tuple[Any, list[Rope]]:
+def build(model: ConvertedFolder, threads: int, *, for_gpu: bool) -> tuple[Any, list[Rope]]:
     """A graph with paged attention, whose tokens may belong to any number of sequences, and the
     RoPEs whose tables it takes as cos.0, sin.0, cos.1 and so on."""
     from openvino._offline_transformations import paged_attention_transformation
@@ -35,7 +35,7 @@ def build(model: ConvertedFolder, threads: int) -> tuple[Any, list[Rope]]:
     _ints.cache_clear()
     _float.cache_clear()
     with ThreadPoolExecutor(threads) as pool:
-        graph = _Graph(model, pool)
+        graph = _Graph(model, pool, for_gpu)
         logits = decoder(graph, model.config)
     logits.output(0).set_names({"logits"})
     result = ov.Model([op.result(logits)], graph.sinks, list(graph.inputs.values()))
@@ -89,7 +89,8 @@ def _top(x: Node, count: int) -> Node:
 class _Graph:
     """Values are [batch, tokens, width]."""
 
-    def __init__(self, model: ConvertedFolder, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, model: ConvertedFolder, pool: ThreadPoolExecutor, for_gpu: bool) -> None:
+        self._for_gpu = for_gpu
         self._pool = pool
         self._model = model
         self._matrices: dict[str, Node] = {}
@@ -139,7 +140,9 @@ class _Graph:
 
         starts = range(rows.start, rows.stop, _PIECE)
         list(self._pool.map(fill, itertools.product(range(len(blocks)), starts)))
-        zero = ov.op.Constant(kind, ov.Shape([]), [2 ** (bits - 1)])
+        # An Arc has no working kernel for experts that share one zero point.
+        zeros = [*shape, 1] if lead and self._for_gpu else []
+        zero = ov.op.Constant(kind, ov.Shape(zeros), [2 ** (bits - 1)])
         x = op.convert(ov.op.Constant(tensor, shared_memory=True), np.float16)
         x = op.subtract(x, op.convert(zero, np.float16))
         x = op.multiply(x, op.constant(scales.reshape(*shape, 1)))

@@ -8,17 +8,20 @@ import numpy as np
 from edgewise_core.engine import Logits, Segment
 from edgewise_xpu_gen.ov import graph, runtime
 from edgewise_xpu_gen.ov.runtime import ov
+from edgewise_xpu_gen.slots import MAX_TOKENS
 from edgewise_xpu_gen.weights.folder import ConvertedFolder
 from edgewise_xpu_gen.weights.layout import pieces
 
-_CURE = "Free some memory, lower --batch-size, or try another --device or --engine."
+_PADDING_SLOT = -1
+_WARM_ROWS = 64
 
 
 class PagedRunner:
     def __init__(self, model: ConvertedFolder, setup: runtime.Setup) -> None:
         device = setup.device
-        with runtime.explained("load the model", _CURE):
-            network, self._ropes = graph.build(model, setup.threads)
+        self.padded = False
+        with runtime.explained("load the model"):
+            network, self._ropes = graph.build(model, setup.threads, for_gpu=device != "CPU")
             self.compiled = runtime.compile_model(network, setup)
             self._request = self.compiled.create_infer_request()
         self._context = None if device == "CPU" else runtime.core().get_default_context(device)
@@ -27,6 +30,18 @@ class PagedRunner:
         self._caches: dict[str, Any] = {}
         self._blocks: dict[int, list[int]] = {}
         self._free: list[int] = []
+        if device != "CPU":
+            self.pad_and_warm()
+
+    def pad_and_warm(self) -> None:
+        """An Arc compiles kernels for seconds at each new number of tokens. So from now on every
+        pass has a power of two, and each of those runs here, where nothing is being timed."""
+        self.padded = True
+        for size in (2**power for power in range(MAX_TOKENS.bit_length())):
+            self.run([Segment(_PADDING_SLOT, [0] * size, 0, min(size, _WARM_ROWS))])
+        step = Segment(_PADDING_SLOT, [0], 1, 1)
+        self.run([step])
+        self.run([step, Segment(_PADDING_SLOT - 1, [0] * 3, 0, 1)])
 
     def run(self, segments: Sequence[Segment], far: Container[int] = ()) -> Logits:
         ids: list[int] = []
@@ -35,7 +50,9 @@ class PagedRunner:
         wanted: list[int] = []
         blocks: list[int] = []
         begins, block_begins = [0], [0]
-        with runtime.explained("run the model", _CURE):
+        if self.padded:
+            segments = [*segments, *_padding(segments)]
+        with runtime.explained("run the model"):
             for slot, tokens, start, rows in segments:
                 ids += tokens
                 positions += range(start, start + len(tokens))
@@ -44,10 +61,11 @@ class PagedRunner:
                 blocks += self._reserve(slot, start + len(tokens))
                 begins.append(len(ids))
                 block_begins.append(len(blocks))
+            spare = _short_of_power(len(wanted)) if self.padded else not wanted
             inputs: dict[str, Any] = {
                 "input_ids": np.array(ids, np.int64),
                 "position_ids": np.array(positions, np.int64),
-                "wanted": np.array(wanted or [0], np.int64),
+                "wanted": np.array(wanted + [0] * spare, np.int64),
                 "past_lens": np.array([segment.start for segment in segments], np.int32),
                 "subsequence_begins": np.array(begins, np.int32),
                 "block_indices": np.array(blocks, np.int32),
@@ -96,3 +114,15 @@ class PagedRunner:
                 self._request.set_tensor(name, new)
                 self._caches[name] = new
         self._free += reversed(range(old_count, count))
+
+
+def _short_of_power(count: int) -> int:
+    return (1 << max(0, count - 1).bit_length()) - count
+
+
+def _padding(segments: Sequence[Segment]) -> list[Segment]:
+    count = sum(len(segment.tokens) for segment in segments)
+    missing = _short_of_power(count)
+    if count == len(segments):  # steps stay among steps, which have kernels of their own
+        return [Segment(_PADDING_SLOT, [0], 1, 0)] * missing
+    return [Segment(_PADDING_SLOT, [0] * missing, 0, 0)] if missing else []

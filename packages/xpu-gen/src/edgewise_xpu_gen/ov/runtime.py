@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from edgewise_core.errors import ModelError
+from edgewise_core.errors import ModelError, reason
 from edgewise_core.system.files import cache_folder
 
 # Importing openvino reports to Google Analytics. Only recent versions honour this variable, but
@@ -28,8 +29,8 @@ __all__ = [
     "arithmetic",
     "compile_model",
     "core",
+    "describe",
     "explained",
-    "gpu_memory",
     "intel_gpu",
     "ov",
 ]
@@ -51,8 +52,11 @@ def intel_gpu() -> str | None:
     return max(gpus, key=lambda n: core().get_property(n, "DEVICE_TYPE") == discrete, default=None)
 
 
-def gpu_memory(device: str) -> int:
-    return int(core().get_property(device, "GPU_DEVICE_TOTAL_MEM_SIZE"))
+def describe(device: str) -> tuple[str, int, bool]:
+    """A GPU's name, its memory, and whether it has matrix units."""
+    keys = "FULL_DEVICE_NAME", "GPU_DEVICE_TOTAL_MEM_SIZE", "OPTIMIZATION_CAPABILITIES"
+    name, memory, abilities = (core().get_property(device, key) for key in keys)
+    return f"{name}, OpenVINO {ov.__version__}", int(memory), "GPU_HW_MATMUL" in abilities
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,11 @@ def compile_model(model: Any, setup: Setup) -> Any:
         # Otherwise newer processors compute in bfloat16, and others in float32.
         settings |= {"INFERENCE_NUM_THREADS": setup.threads, "INFERENCE_PRECISION_HINT": "f32"}
     else:
-        settings |= {"CACHE_DIR": str(cache_folder("openvino") / "compiled")}
+        folder = cache_folder("openvino") / "compiled"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                settings["CACHE_DIR"] = str(folder)
     return core().compile_model(model, setup.device, settings)
 
 
@@ -106,10 +114,12 @@ def _fact(node: Any, name: str) -> str:
 
 
 @contextlib.contextmanager
-def explained(doing: str, cure: str) -> Iterator[None]:
+def explained(doing: str, cure: str = "") -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        lines = [line for line in str(error).splitlines() if line.strip()]
-        reason = " ".join(line for line in lines if not line.startswith("Exception from"))
-        raise ModelError(f"OpenVINO could not {doing} ({reason[:400]}). {cure}") from error
+        lines = [line for line in str(error).splitlines() if not line.startswith("Exception from")]
+        cause = reason(RuntimeError(" ".join(lines)))
+        if re.search("allocate|bad_alloc|out.of.(host.)?(memory|resources)", cause, re.IGNORECASE):
+            cure = "Free some memory, or lower --batch-size."
+        raise ModelError(f"OpenVINO could not {doing} ({cause}). {cure}".strip()) from error

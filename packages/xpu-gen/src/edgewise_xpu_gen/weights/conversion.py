@@ -56,7 +56,7 @@ def cached(source: Checkpoint, bits: int, threads: int, notify: Notify) -> Path:
     return target
 
 
-def _stamp(files: Sequence[Path]) -> str:
+def stamp(files: Sequence[Path]) -> str:
     """Changes whenever one of the files is written or replaced."""
     stats = [(str(file.resolve()), file.stat()) for file in files]
     marks = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for name, s in stats]
@@ -65,7 +65,7 @@ def _stamp(files: Sequence[Path]) -> str:
 
 def _content_key(source: Checkpoint) -> str:
     """A hash of the files, remembered so that 32 GB are not read at every start."""
-    note = cache_folder("xpu-gen") / "hashes" / _stamp(source.files())
+    note = cache_folder("xpu-gen") / "hashes" / stamp(source.files())
     with contextlib.suppress(OSError, ValueError):
         if re.fullmatch("[0-9a-f]{64}", key := note.read_text()):
             return key
