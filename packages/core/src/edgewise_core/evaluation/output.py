@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from edgewise_core.errors import EdgewiseError, QualityError
+from edgewise_core.errors import EdgewiseError, QualityError, reason
 
 
 class Output:
@@ -40,6 +40,8 @@ class Output:
                 f"Cannot write {path}: {error.strerror}. Make room and run again: finished work "
                 "is in the journal, as far as that could be written."
             )
+        except Exception as error:  # a chart that cannot be drawn must not cost the verdict
+            self._failures.append(f"Cannot write {path}: {type(error).__name__}: {reason(error)}.")
 
     def name_files(self) -> None:
         if self._written:

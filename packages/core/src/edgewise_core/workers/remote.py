@@ -97,7 +97,7 @@ class RemoteModel:
     def start(self) -> Pool[host.Description]:
         if self._pool is None:
             self.before_start()
-            started = time.perf_counter()
+            started, before = time.perf_counter(), self.load_seconds
 
             def setup(worker: Worker) -> host.Description:
                 backend = self.backend
@@ -111,7 +111,8 @@ class RemoteModel:
                 description = worker.call(host.load, backend, self.threads, self._patience)
                 if not self._cluster:  # a node's copy is checked as it arrives
                     self.files.check_same()
-                self.load_seconds = self.load_seconds or time.perf_counter() - started
+                if self.load_seconds == before:  # the first of this pool
+                    self.load_seconds += time.perf_counter() - started
                 self._description = first = self._description or description
                 if first.behaviour() != description.behaviour():
                     raise ModelError(
