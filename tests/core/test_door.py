@@ -84,6 +84,17 @@ def test_eval_with_the_model_on_either_side_and_as_a_command_of_its_own():
     assert "bigram 1" in edgewise("compare", "before.json", "after.json").stdout
 
 
+def test_bench():
+    done = edgewise(
+        "bench", "table.npy", "--prompt-tokens", "8,32", "--threads", "1", "-o", "b.json"
+    )
+    ours = json.loads(Path("b.json").read_text())["edgewise"]
+    assert [(row["prompt_tokens"], row["threads"]) for row in ours["bench"]] == [(8, 1), (32, 1)]
+    for row in ours["bench"]:
+        assert f"{row['decode_tokens_per_s']:.0f} ±" in done.stdout
+    assert "bigram 1 on cpu" in done.stdout
+
+
 def test_evaluate():
     options = {"limit": 1, "log_samples": True, "workers": 1}
     assert_scores_are_right(edgewise_core.evaluate("table.npy", "edgewise_quick_text", **options))
@@ -153,6 +164,9 @@ def test_threads_share_a_loaded_model_that_outlives_the_first():
         (["eval", "-d", "arc_easy", "piqa"], "edgewise eval MODEL -d TASKS"),
         (["eval", "-d", "arc_easy", "no/model"], "no file or folder no/model"),
         (["eval", "tokenizer.json"], "No installed runtime"),
+        (["bench", "table.npy", "--threads", "1,0"], "0 is not in the range"),
+        (["bench", "table.npy", "--prompt-tokens", "2k"], "'2k' is not a valid"),
+        (["bench", "table.npy", "-o", "table.npy"], "a file that this run needs"),
         (["generate", "table.npy"], "There is no prompt"),
         (["generate", "table.npy", "--set", "fast"], "KEY=VALUE"),
     ],

@@ -23,6 +23,7 @@ LAYERS = [
     "harness",
     "evaluation",
     "check",
+    "bench",
     "cli",
     "__init__ __main__",
 ]

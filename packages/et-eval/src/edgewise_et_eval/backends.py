@@ -1,5 +1,6 @@
 """The three kinds of model, as the evaluation sees them. Nothing here imports torch."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from edgewise_core.backend import Model, Opening
+from edgewise_core.bench.loop import Bare
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.source.record import Record
@@ -62,6 +64,14 @@ class PteBackend:
         from edgewise_et_eval.pte.loading import load
 
         return load(**vars(self), threads=threads)
+
+    def bare(self) -> Bare | None:
+        os.environ.update(thread_limits(1))
+        from edgewise_et_eval.pte.bare import RunnerLaps, bindings
+
+        files = (self.path, self.device_tokenizer or self.tokenizer, self.ptd)
+        laps = functools.partial(RunnerLaps, bindings(), files)
+        return laps if self.method in (None, "forward") else None  # the runner calls no other
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,13 @@
 """An MNN model, as the evaluation sees it."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from edgewise_core.backend import Model, Opening
+from edgewise_core.bench.loop import Bare
 from edgewise_core.errors import UsageError
 from edgewise_mnn_eval.files.folder import ModelFolder, is_mnn
 
@@ -43,6 +45,11 @@ class MnnBackend:
         from edgewise_mnn_eval.engine.loading import load
 
         return load(self.folder, threads, share=self._share, tree=self._tree)
+
+    def bare(self) -> Bare:
+        from edgewise_mnn_eval.engine.bare import MnnLoop
+
+        return functools.partial(MnnLoop, self.folder)
 
 
 def open_model(name: str, opening: Opening) -> MnnBackend | None:

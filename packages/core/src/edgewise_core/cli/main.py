@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from edgewise_core.cli.bench import bench
 from edgewise_core.cli.evaluate import evaluate
 from edgewise_core.cli.generate import generate
 from edgewise_core.system.command import FILE, Command, notice
@@ -19,6 +20,7 @@ def edgewise() -> None:
 
 edgewise.add_command(evaluate)
 edgewise.add_command(generate)
+edgewise.add_command(bench)
 
 
 @edgewise.command(cls=Command)

@@ -166,6 +166,17 @@ class Timing(Struct, kw_only=True):
     prefill_tokens_per_s: Amount
     decode_tokens_per_s: Amount
     peak_memory_mb: Amount
+    spread: dict[str, tuple[Amount, Amount]] = field(default_factory=dict)
+    """Of each of the four medians above."""
+    new_tokens: Count | None = None
+    repeats: Count | None = None
+    loop: str | None = None
+    load_seconds: Amount | None = None
+    cold: bool = False
+    memory_before_load_mb: Amount | None = None
+    processors: Count | None = None
+    other_load: Amount | None = None
+    busy: bool = False
 
 
 class About(Struct, kw_only=True, omit_defaults=True):

@@ -1,0 +1,1 @@
+"""Timing a model as an app would run it."""
