@@ -4,6 +4,7 @@ Usage: bench_mnn_eval.py [ROW...] [--repeats N] [--model DIR]
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -57,20 +58,36 @@ def read(name):
 def against_mnn(task, limit, shots):
     scoring = []
 
-    def rival():
+    def rival(limit=limit, *memory):
         script = Path(__file__).with_name("mnn_rival.py").resolve()
         numbers = map(str, [limit, shots, machine.cores()])
         command = [sys.executable, script, model, source, task, *numbers, scratch / "rival.json"]
-        return run_command(command, env=env, cwd=data)
+        return run_command([*command, *memory], env=env, cwd=data)
 
-    def agree(*_):
+    def answers():
         ours, theirs = read("ours.json"), read("rival.json")
-        scoring.append(theirs["scoring"] / ours["edgewise"]["seconds"]["score"])
         mine = [a[0] for rows in ours["samples"].values() for one in rows for a in one["resps"]]
         other = [a[0] for name in ours["samples"] for one in theirs["answers"][name] for a in one]
+        return mine, other
+
+    @functools.cache
+    def exact_texts_agree():
+        """With int8 activations, other call boundaries soon lead a greedy text elsewhere. Without
+        them, in a run that is not timed, every character must agree."""
+        mnn_eval(task, 3, shots, "--fresh", "--exact")
+        rival(3, "normal")
+        mine, other = answers()
+        assert all(mine)
+        assert mine == other, (mine, other)
+
+    def agree(*_):
+        seconds = read("ours.json")["edgewise"]["seconds"]["score"]
+        scoring.append(read("rival.json")["scoring"] / seconds)
+        mine, other = answers()
         if isinstance(mine[0], str):
-            # With int8 activations, other call boundaries soon lead a greedy text elsewhere.
-            assert np.mean([a[:2] == b[:2] for a, b in zip(mine, other, strict=True)]) >= 0.5
+            lengths = [sum(map(len, texts)) for texts in (mine, other)]
+            assert max(lengths) < 1.5 * min(lengths), "one side wrote far more than the other"
+            exact_texts_agree()
         else:
             mine, other = (np.array(x).reshape(len(x), -1)[:, 0] for x in (mine, other))
             assert np.abs(mine - other).mean() < max(1.5, 0.01 * np.abs(other).mean())

@@ -1,5 +1,6 @@
 """The method of MNN's own script, repaired: lm-eval's HFLM, a reset, and one all-logits forward
-pass for each request. Usage: mnn_rival.py MODEL SOURCE TASK LIMIT SHOTS THREADS OUTPUT"""
+pass for each request. Usage: mnn_rival.py MODEL SOURCE TASK LIMIT SHOTS THREADS OUTPUT [MEMORY]
+"""
 
 import json
 import os
@@ -17,9 +18,10 @@ spent = 0.0
 
 
 class RepairedLM(HFLM):
-    def __init__(self, folder, source, threads):
+    def __init__(self, folder, source, threads, memory="low"):
         self.llm = MNN.llm.create(f"{folder}/config.json")
         self.llm.set_config({"thread_num": threads, "sampler_type": "greedy", "reuse_kv": True})
+        self.llm.set_config({"memory": memory})
         self.llm.load()
         # HFLM asks its model for these and nothing else.
         shell = torch.nn.Module()
@@ -62,10 +64,10 @@ def timed(method):
     return run
 
 
-folder, source, task, limit, shots, threads, output = sys.argv[1:]
+folder, source, task, limit, shots, threads, output, *memory = sys.argv[1:]
 # MNN's threads spin between calls, so torch's would only fight them.
 torch.set_num_threads(1)
-model = RepairedLM(folder, source, int(threads))
+model = RepairedLM(folder, source, int(threads), *memory)
 for kind in ("loglikelihood", "loglikelihood_rolling", "generate_until"):
     setattr(model, kind, timed(getattr(model, kind)))
 results = lm_eval.simple_evaluate(

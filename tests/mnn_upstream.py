@@ -19,7 +19,7 @@ def export(source, output, *, last_row_only=False, **flags):
         return logits.view(-1), *others
 
     model.forward = as_of_3_0_5 if last_row_only else forward
-    flags |= {"export": "mnn", "dst_path": output.name, "quant_bit": 16, "mnnconvert": ""}
+    flags = {"export": "mnn", "dst_path": output.name, "quant_bit": 16, "mnnconvert": "", **flags}
     try:
         with contextlib.chdir(output.parent):
             llmexport.export(source.name, **flags)

@@ -36,11 +36,16 @@ def exporter(_own_cache):
 
 @pytest.fixture(scope="session")
 def export(exporter):
-    def run(*args, **options):
+    """Without calibration, and without the run against the source, unless they are asked for."""
+
+    def run(*args, effort="none", checked=False, **options):
         with pytest.MonkeyPatch.context() as patch:
             lent = SimpleNamespace(call=exporter.call, close=lambda: None)
             patch.setattr(write, "Process", lambda *_: lent)
-            write.export(*args, **options)
+            if not checked:
+                unchecked = functools.partial(write.publish, reference=lambda: None)
+                patch.setattr(write, "publish", unchecked)
+            write.export(*args, effort=effort, **options)
         return args[1]
 
     return run

@@ -20,11 +20,11 @@ def edit_json(path, **changes):
 
 
 def test_piped_output_is_the_originals(exported, mnn_eval):
-    done = mnn_eval(exported("int4") / "config.json", *QUICK, "--set", "dynamic_option=2")
+    done = mnn_eval(exported("int4") / "config.json", *QUICK, "--set", "dynamic_option=0")
     assert json.loads(done.stdout) == {"results": done.results["results"]}
     model = done.results["edgewise"]["model"]
     assert (model["runtime"], model["device"], model["sharing"]) == ("MNN", "cpu", "tree")
-    assert model["settings"].items() >= {"memory": "low", "dynamic_option": 2}.items()
+    assert model["settings"].items() >= {"memory": "low", "dynamic_option": 0}.items()
     assert (model["settings"]["arithmetic"], model["settings"]["activations"]) == (
         "float32",
         "int8",
@@ -75,7 +75,6 @@ def test_every_way_to_name_a_model_gives_one_score(copied):
     assert score(folder) == score(folder / "llm.mnn") == expected
     assert score(folder, exact=True) == score(folder, settings={"memory": "normal"}) != expected
     edit_json(folder / "config.json", chunk=2, chunk_limits=[2, 1], use_mmap=True, all_logits=True)
-    (folder / "llm.mnn.json").unlink()
     assert score(folder) == expected
 
 
@@ -129,7 +128,6 @@ def test_lm_eval_knows_the_model_by_name(exported):
 )
 def test_a_missing_or_cut_file_is_named(copied, model, file, kept, words):
     path = copied(model) / file
-    (path.parent / "llm.mnn.json").unlink()
     path.unlink() if kept is None else os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(EdgewiseError, match=words):
         MNNLM(path.parent, workers=1)

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -8,7 +7,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.testing import check_engine
 from edgewise_mnn_eval.backend import MnnBackend
-from edgewise_mnn_eval.files.graph import weight_bytes
 from tiny_models import reference_logits
 
 
@@ -76,10 +74,3 @@ def test_the_tokenizer_agrees_with_transformers(exported):
     for text in ("a\0b", "a\ud800"):
         with pytest.raises(EdgewiseError, match="cannot be given"):
             ours.encode(text)
-
-
-@pytest.mark.parametrize("name", ["llama", "int4", "gemma3", "lfm2"])
-def test_the_graph_reader_agrees_with_mnns_own_dump(exported, name):
-    ops = json.loads((exported(name) / "llm.mnn.json").read_text())["oplists"]
-    ends = [sum(op.get("main", {}).get("external", [])) for op in ops]
-    assert weight_bytes(exported(name) / "llm.mnn") == max(ends)

@@ -15,7 +15,9 @@ from edgewise_core.errors import ModelError
 from edgewise_core.testing import check_engine
 from edgewise_mnn_eval import evaluate
 from edgewise_mnn_eval.backend import MnnBackend
+from edgewise_mnn_eval.files.graph import is_quantised, weight_bytes
 from edgewise_mnn_eval.files.upstream import check_runnable, recorded_source
+from families import save_family
 from tiny_models import reference_logits, save_tiny_model, tiny_model, tiny_tokenizer
 
 FIXTURE = Path(__file__).parent / "fixtures/tiny-int4"
@@ -68,6 +70,16 @@ def test_a_split_lora(upstream, source, tmp_path):
         check_engine(model.engine, reference_logits(right), atol=2e-3)
         assert words in model.notices[0]
         assert backend.source == recorded
+
+
+@pytest.mark.parametrize(("name", "bits"), [("qwen3-moe", 4), ("gemma3", 8), ("lfm2", 16)])
+def test_the_graph_reader_agrees_with_mnns_own_dump(upstream, tmp_path, name, bits):
+    folder = upstream(save_family(tmp_path / "source", name), quant_bit=bits)
+    dump = json.loads((folder / "llm.mnn.json").read_text())
+    ops = dump["oplists"] + [op for graph in dump.get("subgraphs", []) for op in graph["nodes"]]
+    ends = [sum(op.get("main", {}).get("external", [])) for op in ops]
+    assert weight_bytes(folder / "llm.mnn") == max(ends)
+    assert is_quantised(folder / "llm.mnn") == (bits < 16)
 
 
 def test_heads_of_128_keep_tree_attention(upstream, tmp_path):

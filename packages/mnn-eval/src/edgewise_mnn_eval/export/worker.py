@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,14 +23,16 @@ from edgewise_core.engine import Engine
 from edgewise_core.errors import EdgewiseError, ModelError, reason
 from edgewise_core.source import proof
 from edgewise_core.source.checkpoint import Checkpoint
-from edgewise_core.system.files import read_json_object
+from edgewise_core.system.files import content_hash, read_json_object
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_mnn_eval.engine.chat import CHATS
 from edgewise_mnn_eval.engine.llm import MnnEngine
+from edgewise_mnn_eval.export import weights
 from edgewise_mnn_eval.export.prompt import fit_template
 from edgewise_mnn_eval.export.repairs import repair
 from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.upstream import EXPORT_ARGS
+from edgewise_quant import BRIDGE, Quantised
 
 
 def prove(config: Mapping[str, Any]) -> None:
@@ -48,13 +51,22 @@ def prove(config: Mapping[str, Any]) -> None:
     )
 
 
-def write(source: Checkpoint, output: Path, bits: int) -> list[str]:
+def write(source: Checkpoint, output: Path, bits: int, quantised: Quantised | None) -> list[str]:
     """Write the new folder `output`, and return what the user should be told of it."""
-    _convert(source, output, bits)
+    _convert(Checkpoint.find(quantised.folder) if quantised else source, output, bits, quantised)
     return _fit_prompt(source, output)
 
 
-def _convert(source: Checkpoint, output: Path, bits: int) -> None:
+def tokenizer_bytes(source: Checkpoint) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        _copy_text_files(source, source.config, view := Path(scratch, "source"))
+        tokenizer = _llmexport().LlmTokenizer(str(view), source.model_type)
+        return Path(tokenizer.export(scratch)).stat().st_size
+
+
+def _convert(
+    source: Checkpoint, output: Path, bits: int, quantised: Quantised | None = None
+) -> None:
     llmexport, sys.argv = _llmexport(), ["llmexport"]  # it leaves sys.argv empty
     model = _text_model(source)
     parser = argparse.ArgumentParser()
@@ -68,21 +80,39 @@ def _convert(source: Checkpoint, output: Path, bits: int) -> None:
         _replaced(llmexport.LlmModel, "get_model_class", lambda _: loader),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        _copy_text_files(source, model.config, Path("source"))
+        _copy_text_files(source, model.config.to_dict(), Path("source"))
         try:
             exporter = llmexport.LlmExporter(args)
             repair(exporter, model)
             stops = {*exporter.tokenizer.stop_ids, *source.stop_ids}
             exporter.tokenizer.stop_ids = sorted(i for i in stops if i < model.config.vocab_size)
-            exporter.export("mnn")
+            codes = weights.codes_of(exporter, model, quantised) if quantised else None
+            if quantised and BRIDGE in quantised.grids:
+                weights.add_bridge(exporter, llmexport.FakeLinear)
+            converter = weights.converter(llmexport.MNNConverter, codes)
+            with _replaced(llmexport, "MNNConverter", converter):
+                exporter.export("mnn")
         except SystemExit as stop:
             raise EdgewiseError(f"llmexport: {reason(stop.__context__ or stop)}") from None
-        Path("model", EXPORT_ARGS).unlink()  # its paths are our scratch folders
         Path("model").rename(output)
-    settings = {"tokenizer_file": next(output.glob("tokenizer.*")).name}
+    _tidy(output)
+    settings: dict[str, Any] = {"tokenizer_file": next(output.glob("tokenizer.*")).name}
+    if bits < 16:
+        settings["dynamic_option"] = 2  # activations get a scale for each block of weights
     if model.config.model_type.startswith("gemma3"):
         settings["precision"] = "normal"  # its activations overflow float16
     _update(output / "config.json", settings)
+
+
+def _tidy(output: Path) -> None:
+    """Leave what an app needs, with the same bytes for the same model."""
+    graph, dump = output / "llm.mnn", output / "llm.mnn.json"
+    # MNN keys its caches by the graph's random id, so ours must differ when the weights do.
+    random = read_json_object(dump)["mnn_uuid"]
+    ours = uuid.UUID(content_hash([output / "llm.mnn.weight"])[:32])
+    graph.write_bytes(graph.read_bytes().replace(random.encode(), str(ours).encode()))
+    dump.unlink()
+    (output / EXPORT_ARGS).unlink()  # its paths are our scratch folders
 
 
 @contextlib.contextmanager
@@ -120,12 +150,12 @@ def _text_model(source: Checkpoint) -> Any:
     return model
 
 
-def _copy_text_files(source: Checkpoint, config: Any, target: Path) -> None:
+def _copy_text_files(source: Checkpoint, config: Mapping[str, Any], target: Path) -> None:
     """llmexport always trusts remote code, so it gets a view of the model that has none."""
     target.mkdir()
     for path in source.text_files():
         if path.name == "config.json":
-            values = config.to_dict()
+            values = dict(config)
         elif path.name.endswith("config.json"):
             values = read_json_object(path)
         else:

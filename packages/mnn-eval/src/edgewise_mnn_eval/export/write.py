@@ -1,16 +1,19 @@
 """Exporting a Hugging Face model with llmexport, offline and without running the model's code."""
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
-from edgewise_core.errors import EdgewiseError, Notify, UsageError, require
+from edgewise_core.errors import EdgewiseError, Notify, UsageError, require, silent
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.source.record import Record
-from edgewise_core.system.files import new_folder, staged
+from edgewise_core.system.files import new_folder
 from edgewise_core.workers.process import Process, WorkerDiedError, by_name
+from edgewise_mnn_eval.backend import MnnBackend
 from edgewise_mnn_eval.files.folder import ModelFolder
+from edgewise_quant import Effort, Outcome, Quantised, publish
 
 
 def export(
@@ -18,18 +21,25 @@ def export(
     output: str | os.PathLike[str],
     *,
     bits: int = 4,
-    notify: Notify = lambda _: None,
-) -> None:
+    effort: str = "quick",
+    max_mb: float | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    notify: Notify = silent,
+) -> Outcome:
     """Write the MNN form of a Hub id or folder into `output`, which must be new or empty."""
     require("llmexport", "torch", "transformers", package="mnn-eval", extra="export")
+    from edgewise_mnn_eval.export import grids
+
     if bits not in (4, 8, 16):
         raise UsageError(f"bits is {bits}; it must be 4, 8 or 16.")
-    target = new_folder(output)
+    wanted, destination = Effort(effort, max_mb, calibration), new_folder(output)
+    once = functools.cache(notify)  # a folder may be written twice
     source = Checkpoint.find(model)
     _check_kind(source, notify)
     if not source.revision:
         source.files()  # a folder without weights is refused at once
-    with contextlib.closing(Process()) as worker:
+    with contextlib.closing(Process(threads)) as worker:
 
         def call(function: str, *args: Any) -> Any:
             try:
@@ -37,14 +47,23 @@ def export(
             except WorkerDiedError as death:
                 raise EdgewiseError(f"The exporter {death}. Nothing was written.") from None
 
+        def write(folder: Path, quantised: Quantised | None) -> MnnBackend:
+            for message in call("write", source, folder, bits, quantised):
+                once(message)
+            fields: dict[str, Any] = {
+                "context_length": _context(source, folder, once),
+                "bits": bits,
+            }
+            if quantised:
+                fields["quantisation"] = quantised.record
+            Record(name, fields).write(folder)
+            return MnnBackend(folder, share=False)
+
         call("prove", source.config)
         source.files()
-        name = source.source
-        with staged(target) as folder:
-            for message in call("write", source, folder, bits):
-                notify(message)
-            context = _context(source, folder, notify)
-            Record(name, {"context_length": context, "bits": bits}).write(folder)
+        name, room = source.source, call("tokenizer_bytes", source) if max_mb else 0
+        target = grids.target(source, bits, room) if bits < 16 else None
+        return publish(source, destination, write, target, wanted, threads=threads, notify=notify)
 
 
 def _check_kind(source: Checkpoint, notify: Notify) -> None:
