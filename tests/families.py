@@ -205,7 +205,7 @@ REFUSED["mnn-export"] = {
     "moonlight": "use xpu-convert",
 }
 REFUSED["xpu-convert, native"] = REFUSED["xpu-convert, OpenVINO"] = dict.fromkeys(
-    ["gemma2", "lfm2", "gpt2"], "optimum-intel's export runs"
+    ["gemma2", "lfm2", "gpt2"], "use optimum-intel"
 )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import shutil
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from transformers import AutoModelForCausalLM
 import edgewise_core
 from edgewise_core.backend import Opening
 from edgewise_core.errors import UsageError
-from edgewise_core.testing import check_engine
+from edgewise_core.testing import all_logits, check_engine
 from edgewise_xpu_gen.backend import opener
 from tiny_models import reference_logits
-from xpu_models import edit_json, run_process
+from xpu_models import edit_json, write
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPORT, SOURCE = FIXTURES / "optimum-gpt2", FIXTURES / "optimum-gpt2-source"
@@ -70,6 +71,17 @@ def test_an_export_rewinds_and_runs_trees():
     check_engine(engine, reference_logits(AutoModelForCausalLM.from_pretrained(SOURCE)), atol=1e-4)
 
 
+@pytest.mark.parametrize(("name", "shortcuts"), [("qwen3-vl", True), ("qwen3.5", False)])
+def test_vision_language_exports_run_text(name, shortcuts):
+    """Qwen3.5 has recurrent layers, so the probes must refuse it both rewind and trees."""
+    folder = FIXTURES / f"optimum-{name}"
+    engine = opened(folder, tokenizer=EXPORT, cache_precision="f32").load(1).engine
+    assert engine.facts.rewind == bool(engine.facts.max_tree) == shortcuts
+    got = all_logits(engine, random.Random(0).choices(range(3, 300), k=400))[[0, 5, 255, 256, 399]]
+    np.testing.assert_allclose(got, np.load(f"{folder}-logits.npy"), atol=2e-4)
+    check_engine(engine, atol=1e-4)
+
+
 def test_a_tree_is_no_larger_than_a_window(tmp_path):
     edit_json(shutil.copytree(EXPORT, tmp_path / "copy") / "config.json", sliding_window=100)
     assert opened(tmp_path / "copy").load(1).engine.facts.max_tree == 100
@@ -117,8 +129,4 @@ def test_an_unquantised_folder_gives_the_scores_of_lm_eval(real_unquantised, eng
 @pytest.fixture(scope="module")
 def real_unquantised(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
-    done = run_process(
-        "xpu_convert", "HuggingFaceTB/SmolLM2-135M-Instruct", "-o", folder, "--bits", 32
-    )
-    assert done.returncode == 0, done.stderr
-    return folder
+    return write("HuggingFaceTB/SmolLM2-135M-Instruct", folder / "32", bits=32)

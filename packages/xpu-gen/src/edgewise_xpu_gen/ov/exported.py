@@ -44,6 +44,8 @@ class ExportedEngine:
             self._tree_request = self.compiled.create_infer_request()
             if sees:
                 self._embed = runtime.compile_model(model.folder / EMBEDDINGS, setup)
+        vision = model.config.get("vision_config") or {}
+        self._picture_layers = len(vision.get("deepstack_visual_indexes") or [0])
         self._held: list[int] = []
         rows, vocab_size = self._chain([0, 0], 0, 2).shape
         cached = bool(self._request.query_state())
@@ -153,9 +155,8 @@ class ExportedEngine:
                 # Qwen's models have positions in time, height and width, which for text are equal.
                 inputs["position_ids"] = np.stack([inputs["position_ids"]] * (shape[0] or 3))
             if "deepstack_visual_embeds" in ports:
-                layers, _, width = ports["deepstack_visual_embeds"]
-                empty = np.zeros((layers or 1, 1, width or inputs["inputs_embeds"].shape[2]))
-                inputs["deepstack_visual_embeds"] = empty.astype(np.float32)
+                size = (self._picture_layers, *inputs["inputs_embeds"].shape[1:])
+                inputs["deepstack_visual_embeds"] = np.zeros(size, np.float32)
             if start == 0:
                 request.reset_state()
             given = {name: inputs[name] for name in ports}
