@@ -49,6 +49,9 @@ VARIANTS = {
     "qwen2": {"model_type": "qwen2"},
     "qwen3": {"model_type": "qwen3", "head_dim": 48},
     "moonlight": MOONLIGHT,
+    # With sizes that let the native engine cache the latents alone.
+    "deepseek-latent": MOONLIGHT
+    | {"kv_lora_rank": 64, "v_head_dim": 32, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32},
     "deepseek-grouped": MOONLIGHT
     | {
         "q_lora_rank": 24,

@@ -33,14 +33,18 @@ def test_unquantised_matches_transformers(name, checkpoint, loaded):
     assert result.tokens == greedy_tokens(model, result.prompt_tokens, 12)
 
 
-@pytest.mark.parametrize(("name", "length"), [("llama", 700), ("moonlight", 300)])
+@pytest.mark.parametrize(
+    ("name", "length"), [("llama", 700), ("moonlight", 300), ("deepseek-latent", 500)]
+)
 def test_long_sequences_cross_the_blocks_of_the_cache(name, length, checkpoint, loaded):
     expected = reference_logits(checkpoint(name)[1])(TOKENS[:length])
     got = all_logits(loaded(name, 32).engine, TOKENS[:length])
     np.testing.assert_allclose(got, expected, atol=3e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "odd-sizes", "moonlight", "deepseek-grouped"])
+@pytest.mark.parametrize(
+    "name", ["llama", "odd-sizes", "moonlight", "deepseek-latent", "deepseek-grouped"]
+)
 @pytest.mark.parametrize("bits", [4, 8])
 def test_quantised_matches_its_weights_in_float32(name, bits, converted, loaded, tmp_path):
     exact = load(expand(converted(name, bits), tmp_path / "wide"), engine="openvino", device="cpu")
@@ -67,7 +71,7 @@ def expand(folder, target):
     return target
 
 
-@pytest.mark.parametrize("name", ["llama", "moonlight"])
+@pytest.mark.parametrize("name", ["llama", "moonlight", "deepseek-latent"])
 def test_quantised_native_rows_are_the_same_in_any_call(name, converted):
     check_engine(load(converted(name, 4), engine="native").engine, atol=0)
 
@@ -100,6 +104,11 @@ def test_a_batch_gives_each_prompt_its_own_tokens(name, sampling, loaded):
     together = list(generator.generate_many(prompts, options, batch_size=3))
     assert [len(result.tokens) for result in together] == [count for _, count in sizes]
     assert [(r.tokens, r.text) for r in together] == [(r.tokens, r.text) for r in alone]
+
+
+def test_the_native_engine_caches_only_the_latents(converted):
+    program = load(converted("deepseek-latent", 4), engine="native").engine.runner._program
+    assert program.page_bytes == 256 * 3 * (64 + 32) * 2
 
 
 def test_repeats_of_a_prompt_are_sampled_apart(loaded):

@@ -7,7 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_xpu_gen.model.config import Config, Latent, Layer, Mixture
-from edgewise_xpu_gen.model.operations import Attention, Experts, Operations, T, Weight
+from edgewise_xpu_gen.model.operations import (
+    Attention,
+    Experts,
+    Operations,
+    T,
+    Weight,
+    expanded_attention,
+)
 
 # DeepSeek's code does not pass the config's epsilon to the norms of its latents.
 _LATENT_EPS = 1e-6
@@ -113,9 +120,8 @@ def _latent_attention(
     # All heads' keys first, then all their values.
     rows = np.arange(heads * (plain + value)).reshape(heads, -1)
     order = np.r_[rows[:, :plain].ravel(), rows[:, plain:].ravel()]
-    kv = ops.linear(kv, _matrix(module, {"kv_b_proj": len(order)}, latent.kv_rank, order))
-    k, v = ops.split(kv, [heads * plain, heads * value])
-    mixed = ops.attention(q, k, v, _shape(config, layer, plain + rope, value), key_end)
+    up = _matrix(module, {"kv_b_proj": len(order)}, latent.kv_rank, order)
+    mixed = ops.latent_attention(q, kv, key_end, up, _shape(config, layer, plain + rope, value))
     output = _matrix(module, {"o_proj": config.width}, heads * value)
     return _project(ops, mixed, output, config.output_bias)
 
@@ -188,7 +194,7 @@ class Inventory:
         self.routed: set[str] = set()
         """The names of the experts' matrices."""
         self.cached_values = 0
-        """For each token."""
+        """For each token, with latents expanded."""
         decoder(self, config)
 
     def _note(self, *weights: Weight | None) -> None:
@@ -217,6 +223,11 @@ class Inventory:
 
     def attention(self, q: None, k: None, v: None, shape: Attention, key_end: None = None) -> None:
         self.cached_values += shape.kv_heads * (shape.key_dim + shape.value_dim)
+
+    def latent_attention(
+        self, q: None, latent: None, key_end: None, up: Weight, shape: Attention
+    ) -> None:
+        expanded_attention(self, q, latent, key_end, up, shape)
 
     def experts(self, x: None, experts: Experts) -> None:
         self._note(experts.router, experts.choice_bias, *experts.gate_up, *experts.down)

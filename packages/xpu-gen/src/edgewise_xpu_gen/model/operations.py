@@ -78,6 +78,10 @@ class Operations(Protocol[T]):
         """RoPE and causal attention, with a cache of its own. `key_end` ends every head's key."""
         ...
 
+    def latent_attention(self, q: T, latent: T, key_end: T, up: Weight, shape: Attention) -> T:
+        """The result of `expanded_attention`, for which an engine may cache the latents alone."""
+        ...
+
     def experts(self, x: T, experts: Experts) -> T:
         """The weighted sum of the SwiGLU networks that the router picks for each token."""
         ...
@@ -85,3 +89,12 @@ class Operations(Protocol[T]):
     def wanted(self, x: T) -> T:
         """Only the tokens whose logits were asked for."""
         ...
+
+
+def expanded_attention(
+    ops: Operations[T], q: T, latent: T, key_end: T, up: Weight, shape: Attention
+) -> T:
+    """`up` turns a latent into all heads' keys, less their ends, and then all their values."""
+    values = shape.heads * shape.value_dim
+    k, v = ops.split(ops.linear(latent, up), [up.rows - values, values])
+    return ops.attention(q, k, v, shape, key_end)

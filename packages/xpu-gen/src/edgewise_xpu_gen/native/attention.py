@@ -2,6 +2,7 @@
 
 In a page, each layer and key-value head has its keys as tiles [positions / 32, key_dim, 32], and
 then its values as tiles [value_dim / 32, positions, 32]: both are matrices for `float_product`.
+In latent attention there are only keys, whose first values each task turns into tiles of values.
 Queries lie as [kv_heads, rows, heads per kv head], so that those of one task are evenly spaced.
 """
 
@@ -17,6 +18,7 @@ from edgewise_xpu_gen.weights.layout import TILE
 
 # A part is the largest score and the sum of weights, in a cache line, and then the values.
 PART_HEADER = 64
+SCORE_BYTES = 4 * PAGE * FLOAT_ROWS
 
 
 @kernel
@@ -43,7 +45,10 @@ def _query(op: Record, run: Record, kv_head: int, row: int) -> int:
 
 @kernel
 def remember(op: Record, run: Record, row: int, scratch: int) -> None:
-    """Turn a row's queries (x) into `out`, and put its keys (y, w) and values (z) in the cache."""
+    """Turn a row's queries (x) into `out`, and put its keys (y, w) and values (z) in the cache.
+
+    In latent attention, z holds the ends of the queries instead.
+    """
     position, group = ints(run.positions)[row], op.heads // op.kv_heads
     page, place = ints(ints(run.pages)[row])[position // PAGE], position % PAGE
     rotation, own = (
@@ -53,7 +58,13 @@ def remember(op: Record, run: Record, row: int, scratch: int) -> None:
     turned = scratch + 4 * (op.key_dim + LANES)
     for kv_head in range(op.kv_heads):
         for member in range(group):
-            head = op.x + row * op.x_stride + 4 * op.key_dim * (kv_head * group + member)
+            index = kv_head * group + member
+            head = op.x + row * op.x_stride + 4 * op.key_dim * index
+            if op.latent:
+                head = scratch
+                copy(own, op.x + row * op.x_stride + 4 * own * index, head)
+                end = op.z + row * op.z_stride + op.head_stride * (index + 1)
+                copy(op.key_end, end - 4 * op.key_end, head + 4 * own)
             out = op.out + (_query(op, run, kv_head, row) + member) * op.out_stride
             _rotate(op, head, rotation, op.factor, out)
         copy(own, op.y + row * op.y_stride + 4 * own * kv_head, scratch)
@@ -66,7 +77,7 @@ def remember(op: Record, run: Record, row: int, scratch: int) -> None:
                 simd.store_half(column + 2 * TILE * i, floats(turned)[i])
             else:
                 floats(column)[TILE * i] = floats(turned)[i]
-        for i in range(0, op.value_dim, TILE):
+        for i in range(0, 0 if op.latent else op.value_dim, TILE):
             value = load(op.z + row * op.z_stride + 4 * (op.value_dim * kv_head + i))
             value = keep(value, op.value_dim - i, 0)
             at = keys + op.size * (PAGE * (op.key_dim + i) + TILE * place)
@@ -86,7 +97,10 @@ def attend(op: Record, run: Record, task: int, scores: int) -> None:
     seen = ints(run.positions)[row] + 1 - index * PAGE
     if seen - op.window >= PAGE:
         return
-    first = _query(op, run, kv_head, row)
+    first, values = _query(op, run, kv_head, row), keys + op.size * PAGE * op.key_dim
+    if op.latent:
+        values = scores + SCORE_BYTES
+        _values_from_keys(op, keys, min(PAGE, seen + rows - 1), values)
     for done in range(0, rows * group, FLOAT_ROWS):
         count = min(FLOAT_ROWS, rows * group - done)
         most = min(PAGE, seen + (done + count - 1) // group)
@@ -104,8 +118,21 @@ def attend(op: Record, run: Record, task: int, scores: int) -> None:
             visible = min(PAGE, end)
             _softmax(scores + 4 * PAGE * query, visible, most, parts + query * op.part_bytes)
         for i in range(0, op.value_dim, TILE):
-            tile, out = keys + op.size * PAGE * (op.key_dim + i), parts + PART_HEADER + 4 * i
+            tile, out = values + op.size * PAGE * i, parts + PART_HEADER + 4 * i
             float_product(op.size, count, scores, 4 * PAGE, tile, most, out, op.part_bytes)
+
+
+@kernel
+def _values_from_keys(op: Record, keys: int, count: int, values: int) -> None:
+    for first in range(0, count, TILE):
+        for i in range(0, op.value_dim, 8):
+            for place in range(0, TILE, 8):
+                x = keys + op.size * (first * op.key_dim + TILE * i + place)
+                out = values + op.size * ((i - i % TILE) * PAGE + TILE * (first + place) + i % TILE)
+                if op.size == 2:
+                    simd.transpose_halves(x, out)
+                else:
+                    simd.transpose_floats(x, out)
 
 
 @kernel

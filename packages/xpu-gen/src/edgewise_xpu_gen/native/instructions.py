@@ -26,6 +26,8 @@ _SIZES = (
     "bits",
     "tile_bytes",
     "task_tiles",
+    "head_tiles",  # LINEAR: if not 0, each run of so many tiles has an input of its own
+    "head_stride",  # from one head's input to the next; in REMEMBER, from its query's end
     "gelu",
     # Attention
     "heads",
@@ -36,6 +38,7 @@ _SIZES = (
     "rotation_at",  # where its cosines start in a row of the pass's table
     "window",
     "key_end",  # values that all keys share, in w
+    "latent",  # whether the values are the start of the keys, and are not stored again
     "page_offset",
     "head_bytes",
     "part_bytes",

@@ -34,9 +34,10 @@ def linear(op: Record, weight: int, task: int, first_row: int, rows: int) -> Non
     for index in range(task * op.task_tiles, min((task + 1) * op.task_tiles, op.size)):
         tile = weight + index * op.tile_bytes
         row, ahead = first_row, tile + distance
+        inputs = op.x + (index // op.head_tiles * op.head_stride if op.head_tiles else 0)
         for left in range(passes, 0, -1):
             count = (first_row + rows - row) // left
-            x, out = op.x + row * op.x_stride, op.out + row * op.out_stride + 4 * TILE * index
+            x, out = inputs + row * op.x_stride, op.out + row * op.out_stride + 4 * TILE * index
             if op.bits == 4:
                 tiles.int4_tile(
                     count, x, op.x_stride, tile, groups, out, op.out_stride, ahead, step

@@ -9,16 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_core.errors import ModelError
-from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
+from edgewise_xpu_gen.model.operations import Attention, Experts, Weight, expanded_attention
 from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.native import experts as routing
 from edgewise_xpu_gen.native import instructions as kinds
-from edgewise_xpu_gen.native.attention import PART_HEADER
+from edgewise_xpu_gen.native.attention import PART_HEADER, SCORE_BYTES
 from edgewise_xpu_gen.native.instructions import OPERANDS, PAGE
 from edgewise_xpu_gen.native.simd import LANES, QUANTISED_BYTES
-from edgewise_xpu_gen.native.tiles import FLOAT_ROWS
 from edgewise_xpu_gen.slots import MAX_TOKENS
-from edgewise_xpu_gen.weights.layout import GROUP, TILE, Bytes, Floats, block_shape, pieces
+from edgewise_xpu_gen.weights.layout import GROUP, TILE, Bytes, Floats, block_shape, pieces, values
+from edgewise_xpu_gen.weights.quantise import quantise
 
 # Small enough to share a layer evenly, and large enough to make taking a task cheap.
 _TASK_BYTES = 2**15
@@ -79,7 +79,7 @@ class Program:
         self.page_bytes = 0
         self.part_bytes = 0
         """For each row and page."""
-        self.scratch_bytes = 4 * PAGE * FLOAT_ROWS
+        self.scratch_bytes = SCORE_BYTES
 
     def _emit(self, kind: int, like: Rows, **fields: Any) -> None:
         """Add an instruction that runs on the same rows as `like`."""
@@ -108,8 +108,8 @@ class Program:
         self._alive[-1][: weight.rows] = values
         return self._alive[-1].ctypes.data
 
-    def _matrix(self, weight: Weight) -> dict[str, int]:
-        blocks, bits = self._weights.blocks(weight)
+    def _matrix(self, weight: Weight, given: tuple[Bytes, int] | None = None) -> dict[str, int]:
+        blocks, bits = given or self._weights.blocks(weight)
         fits = blocks.shape == block_shape(weight.rows, weight.columns or 0, bits)
         _require(fits and blocks.dtype == np.uint8 and blocks.flags.c_contiguous, weight.name)
         self._alive.append(blocks)
@@ -151,15 +151,18 @@ class Program:
             same = self._matrix(weight) == matrix | {"weight": address}
             _require(same and weight.columns == x.width, weight.name)
         if matrix["bits"] < 32:
-            if x not in self._codes:
-                self._codes[x] = self._new(pieces(x.width, GROUP) * QUANTISED_BYTES // 4, x)
-                self._emit(kinds.QUANTISE, x, x=x, out=self._codes[x], width=x.width)
-            x = self._codes[x]
+            x = self._quantised(x)
         if self._steps[-1]["kind"] == kinds.LINEAR and self._steps[-1]["x"] == x:
             self._stages[-1]["joined"] = 1
         out = self._new(weights[0].rows, x)
         self._emit(kinds.LINEAR, x, x=x, out=out, **matrix, **routed)
         return out
+
+    def _quantised(self, x: Rows) -> Rows:
+        if x not in self._codes:
+            self._codes[x] = self._new(pieces(x.width, GROUP) * QUANTISED_BYTES // 4, x)
+            self._emit(kinds.QUANTISE, x, x=x, out=self._codes[x], width=x.width)
+        return self._codes[x]
 
     def split(self, x: Rows, widths: Sequence[int]) -> Sequence[Rows]:
         _require(sum(widths) == x.width and min(widths) > 0, "a split")
@@ -197,6 +200,48 @@ class Program:
             kv_heads * shape.value_dim,
         )
         _require((q.width, k.width, v.width) == widths and heads % kv_heads == 0, "attention")
+        return self._attend(q, k, v, shape, key_end)
+
+    def latent_attention(
+        self, q: Rows, latent: Rows, key_end: Rows, up: Weight, shape: Attention
+    ) -> Rows:
+        """Each head's part of `up` moves from the keys to its query, and from the values to its
+        result. Then all heads attend to the latents themselves."""
+        heads, rank, plain = shape.heads, latent.width, shape.key_dim - key_end.width
+        if any(size % TILE for size in (rank, plain, key_end.width, shape.value_dim)):
+            return expanded_attention(self, q, latent, key_end, up, shape)
+        fits = (up.rows, up.columns) == (heads * (plain + shape.value_dim), rank)
+        _require(fits and q.width == heads * shape.key_dim and plain > 0, up.name)
+        blocks, bits = self._weights.blocks(up)
+        to_keys, to_values = np.split(blocks, [heads * plain // TILE])
+        # Its groups now run the other way, so it is rounded again, finely.
+        turned = values(to_keys, bits).reshape(heads, plain, rank).swapaxes(1, 2).reshape(-1, plain)
+        try:
+            queries = self._by_head(q, heads, plain, quantise(turned, max(bits, 8)), max(bits, 8))
+        except ValueError as error:
+            raise ModelError(f"{up.name} has {error}. Convert the model again.") from error
+        shared = replace(shape, kv_heads=1, key_dim=rank + key_end.width, value_dim=rank)
+        mixed = self._attend(queries, latent, q, shared, key_end, latent=True)
+        return self._by_head(mixed, heads, rank, to_values, bits)
+
+    def _by_head(self, x: Rows, heads: int, columns: int, blocks: Bytes, bits: int) -> Rows:
+        """Each head's rows of a matrix, times the first `columns` of that head's part of x."""
+        matrix = self._matrix(Weight("a head", {"": TILE * len(blocks)}, columns), (blocks, bits))
+        x, out = self._quantised(x) if bits < 32 else x, self._new(TILE * len(blocks), x)
+        parts = {"head_tiles": len(blocks) // heads, "head_stride": 4 * x.width // heads}
+        self._emit(kinds.LINEAR, x, x=x, out=out, **matrix, **parts)
+        return out
+
+    def _attend(
+        self,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        shape: Attention,
+        key_end: Rows | None,
+        latent: bool = False,
+    ) -> Rows:
+        heads, kv_heads, shared = shape.heads, shape.kv_heads, key_end.width if key_end else 0
         rope, pairs = shape.rope, len(shape.rope.frequencies) if shape.rope else 0
         _require(2 * pairs <= shape.key_dim and not q.wanted, "RoPE")
         taken = sum(8 * len(other.frequencies) for other in self.ropes)
@@ -215,12 +260,15 @@ class Program:
             "key_end": shared,
             "size": size,
             "page_offset": self.page_bytes,
-            "head_bytes": size * PAGE * (shape.key_dim + value_room),
+            "head_bytes": size * PAGE * (shape.key_dim + (0 if latent else value_room)),
+            "latent": latent,
+            "head_stride": 4 * v.width // heads,
             "part_bytes": PART_HEADER + 4 * value_room,
         }
         self.page_bytes += kv_heads * fields["head_bytes"]
         self.part_bytes = max(self.part_bytes, heads * fields["part_bytes"])
-        self.scratch_bytes = max(self.scratch_bytes, 8 * (shape.key_dim + LANES))
+        tiles = SCORE_BYTES + latent * size * PAGE * value_room
+        self.scratch_bytes = max(self.scratch_bytes, 8 * (shape.key_dim + LANES), tiles)
         queries, out = self._new(shape.key_dim, copies=heads), self._new(heads * shape.value_dim)
         inputs = {"x": q, "y": k, "z": v, "w": key_end or 0, "factor": shape.scale}
         self._emit(kinds.REMEMBER, q, out=queries, **inputs, **fields)

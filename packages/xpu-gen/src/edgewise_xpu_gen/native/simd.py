@@ -144,6 +144,21 @@ def _store_half(b: Builder, address: Value, x: Value) -> None:
     write(b, address, b.fptrunc(x, ir.VectorType(F16, LANES) if x.type == FLOATS else F16))
 
 
+def _transposer(kind: Any) -> Callable[..., None]:
+    def transpose(b: Builder, x: Value, out: Value) -> None:
+        stride, eight = LANES * kind.width // 8, ir.VectorType(kind, 8)
+        rows = [read(b, x, eight, row * stride) for row in range(8)]
+        halves = [
+            ir.VectorType(I32, 8)([i // 2 + 8 * (i % 2) + h for i in range(8)]) for h in (0, 4)
+        ]
+        for _ in range(3):
+            rows = [b.shuffle_vector(rows[i], rows[i + 4], h) for i in range(4) for h in halves]
+        for row, values in enumerate(rows):
+            write(b, out, values, row * stride)
+
+    return transpose
+
+
 def _define(symbol: Any, instruction: Any) -> None:
     function = emits(Vector, Vector, Vector)(instruction)
     overload(symbol)(lambda x, y: (lambda x, y: function(x, y)) if x == y == Vector else None)
@@ -165,6 +180,9 @@ largest = emits(types.float32, Vector)(lambda b, x: _fold(b, x, _larger))
 total = emits(types.float32, Vector)(lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
 exp = emits(Vector, Vector)(_exp)
 store_quantised = emits(types.void, Vector, ADDRESS)(_quantise)
+transpose_halves = emits(types.void, ADDRESS, ADDRESS)(_transposer(I16))
+transpose_floats = emits(types.void, ADDRESS, ADDRESS)(_transposer(I32))
+"""Of 8 by 8 values, in matrices whose rows have LANES."""
 
 floats = emits(types.CPointer(types.float32), ADDRESS)(lambda b, at: pointer(b, at, F32))
 ints = emits(types.CPointer(types.int64), ADDRESS)(lambda b, at: pointer(b, at, I64))

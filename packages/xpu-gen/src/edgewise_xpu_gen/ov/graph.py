@@ -14,7 +14,7 @@ import numpy as np
 
 from edgewise_xpu_gen.model.architectures import decoder
 from edgewise_xpu_gen.model.config import Mixture
-from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
+from edgewise_xpu_gen.model.operations import Attention, Experts, Weight, expanded_attention
 from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.ov.runtime import ov
 from edgewise_xpu_gen.weights import layout
@@ -202,6 +202,11 @@ class _Graph:
         scale = op.constant(np.float32(shape.scale))
         mixed = op.scaled_dot_product_attention(q, k, v, _float(0), scale)
         return _reshape(op.transpose(mixed, _ints(0, 2, 1, 3)), 0, 0, shape.heads * shape.value_dim)
+
+    def latent_attention(
+        self, q: Node, latent: Node, key_end: Node, up: Weight, shape: Attention
+    ) -> Node:
+        return expanded_attention(self, q, latent, key_end, up, shape)
 
     def _rotate(self, x: Node, rope: Rope | None) -> Node:
         if rope is None:
