@@ -116,3 +116,12 @@ def test_fewer_bits_do_more_damage(exported):
         half, byte, nibble = (run["edgewise"]["reference"][task] for run in runs)
         assert half["kl"] < 1e-4 < byte["kl"] < nibble["kl"]
         assert half["flipped"] == half["changed"] == 0
+
+
+@pytest.mark.large
+def test_the_default_export_does_far_less_damage_than_plain_rounding(export, exported, tmp_path):
+    plain = exported("smol-4")
+    default = export(MnnBackend(plain).source, tmp_path / "mnn", effort="quick", checked=True)
+    runs = [evaluate(f, "edgewise_quick_text", reference=True) for f in (plain, default)]
+    before, after = (run["edgewise"]["reference"]["edgewise_quick_text"]["kl"] for run in runs)
+    assert after < before / 2.3

@@ -30,7 +30,7 @@ _STEPS = 4
 _NO_FEATURE = re.compile(
     r"_.*|.*(_id|_ids|_size|_dim|dtype|_version|drop|dropout|_eps|_epsilon|_range|_heads)"
     r"|architectures|auto_map|model_type|use_cache|num_hidden_layers|max_position_embeddings"
-    r"|tie_word_embeddings|hidden_act|rope_theta|pretraining_tp"
+    r"|tie_word_embeddings|hidden_act|rope_theta|pretraining_tp|return_dict|id2label|label2id"
 )
 
 

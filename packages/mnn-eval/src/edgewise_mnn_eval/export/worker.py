@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import importlib
 import importlib.util
 import io
@@ -54,6 +55,7 @@ def prove(config: Mapping[str, Any]) -> None:
 def write(source: Checkpoint, output: Path, bits: int, quantised: Quantised | None) -> list[str]:
     """Write the new folder `output`, and return what the user should be told of it."""
     _convert(Checkpoint.find(quantised.folder) if quantised else source, output, bits, quantised)
+    gc.collect()  # or the model would hold its memory and its files while the export is checked
     return _fit_prompt(source, output)
 
 
