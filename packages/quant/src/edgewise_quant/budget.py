@@ -34,7 +34,8 @@ class Budget:
             if self.spare < 0:
                 raise too_small(max_mb, target.other_bytes + least)
         elif usual := target.usual:
-            self.spare = max(0, sum(_size(m, usual(m)) for m in self.choices) - least)
+            plain = sum(_size(matrix, usual(matrix)) for matrix in self.choices)
+            self.spare = max(0, plain - plain // 500 - least)  # the record takes some room too
         else:
             self.spare = 0
 
@@ -74,6 +75,9 @@ class Budget:
             spare -= step(unit)
             picks[unit] += 1
         return {m.name: self._grid(m, pick) for unit, pick in picks.items() for m in unit}
+
+    def size(self, grids: Mapping[str, Grid]) -> int:
+        return sum(_size(matrix, grids[matrix.name]) for matrix in self.choices)
 
     def _units(self) -> list[tuple[Matrix, ...]]:
         units: dict[Hashable, list[Matrix]] = {}

@@ -1,5 +1,6 @@
 """The tokens to calibrate on: the model's own samples, and the user's."""
 
+import dataclasses
 import inspect
 import itertools
 import random
@@ -36,6 +37,7 @@ _REQUESTS = (
     "Correct this: He go to school every days."
 )
 _SYSTEMS = ("You are a helpful assistant.", "Be brief.", "You are a patient teacher.")
+_CHARACTERS = 8000
 _CACHE_BYTES = 2**30
 
 
@@ -72,7 +74,13 @@ def _windows(
 ) -> list[list[int]]:
     """Pieces from all over the user's samples. Those from the middle of one keep its BOS."""
     draw, windows = random.Random(0), set()
-    for sample in draw.sample(samples, min(len(samples), 4 * count)):
+    # A long text is cut first, so that little of a large file is ever tokenised.
+    parts = [
+        dataclasses.replace(sample, text=sample.text[at : at + _CHARACTERS])
+        for sample in samples
+        for at in range(0, len(sample.text) or 1, _CHARACTERS)
+    ]
+    for sample in draw.sample(parts, min(len(parts), 4 * count)):
         ids = encode(sample, tokenizer).ids
         bos = ids[:1] if ids[:1] == [tokenizer.bos_id] else []
         step = length - len(bos)

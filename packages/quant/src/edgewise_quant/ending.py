@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import os
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -75,58 +75,69 @@ def publish(
         backend = reference() if reference else SourceBackend(checkpoint)
         return Yardstick(backend, threads=threads) if backend else None
 
-    def attempt(path: Path, level: str, target: Target | None) -> tuple[Backend, Outcome]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        with contextlib.ExitStack() as work:
-            quantised = None
-            plain = level == "quick" and not effort.option
-            if target and level != "none" and not (plain and target.streams):
-                require(*_CALIBRATING, package="quant", extra="torch")
-                from edgewise_quant.run import Job, quantising
-
-                job = Job(checkpoint, target, level, effort.max_mb, samples, threads, notify)
-                quantised = work.enter_context(quantising(job, path.parent))
-            backend = write(path, quantised)
-        size = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
-        return backend, Outcome(None, size, level, quantised.record if quantised else None)
+    def measure(backend: Backend, size: str) -> Measurement | None:
+        try:
+            stick = yardstick()
+            measured = stick.measure(backend) if stick else None
+        except EdgewiseError as error:
+            if effort.level == "none":
+                notify(f"{size}, NOT checked against its source. {error}")
+                return None
+            raise (ModelError if isinstance(error, ModelError) else EdgewiseError)(
+                f"The export could not be checked, so nothing was written. {error} "
+                "To write it unchecked, give --effort none."
+            ) from error
+        unchecked = "NOT checked against its source, which does not fit in memory"
+        notify(f"{size}, {_in_words(measured) if measured else unchecked}.")
+        return measured
 
     level = effort.level
     with staged(output) as path:
         while True:
-            backend, outcome = attempt(path, level, target)
-            size = f"{size_in_words(outcome.size)} MB"
-            if target and limit and outcome.size > limit:
-                notify(f"It came to {size}, so it is done again with less to spend.")
-                # At least doubled, so that this ends soon: in a file that fits, or in a refusal.
-                other = target.other_bytes + max(outcome.size - limit, target.other_bytes)
-                target = dataclasses.replace(target, other_bytes=other)
-                continue
-            try:
-                stick = yardstick()
-                measured = stick.measure(backend) if stick else None
-            except EdgewiseError as error:
-                if level != "none":
-                    kind = ModelError if isinstance(error, ModelError) else EdgewiseError
-                    raise kind(
-                        f"The export could not be checked, so nothing was written. {error} "
-                        "To write it unchecked, give --effort none."
-                    ) from error
-                notify(f"{size}, NOT checked against its source. {error}")
-                return outcome
-            if measured is None:
-                notify(f"{size}, NOT checked against its source, which does not fit in memory.")
-                return outcome
-            notify(f"{size}, {_in_words(measured)}.")
-            if level == "none" or not measured.broken:
-                return dataclasses.replace(outcome, kl=measured.kl)
-            if level == "full" or target is None or not _can_calibrate():
-                raise QualityError(_refusal(measured, outcome, target))
-            notify("Trying again with --effort full, which takes several times as long.")
-            level = "full"
+            with contextlib.ExitStack() as work:
+                quantised = None
+                plain = level == "quick" and not effort.option
+                if target and level != "none" and not (plain and target.streams):
+                    _require_calibration()
+                    from edgewise_quant.run import Job, quantising
+
+                    job = Job(checkpoint, target, level, effort.max_mb, samples, threads, notify)
+                    quantised = work.enter_context(quantising(job, path.parent))
+                backend = write(path, quantised)
+                size = sum(f.stat().st_size for f in [path, *path.rglob("*")] if f.is_file())
+                words = f"{size_in_words(size)} MB"
+                if target and quantised and limit and size > limit:
+                    notify(f"It came to {words}, so it is done again with less to spend.")
+                    rest = size - quantised.size
+                    target = dataclasses.replace(target, other_bytes=rest + rest // 50)
+                else:
+                    measured = measure(backend, words)
+                    record = quantised.record if quantised else None
+                    outcome = Outcome(measured.kl if measured else None, size, level, record)
+                    if not measured or not measured.broken or level == "none":
+                        return outcome
+                    if level == "full" or target is None or not _can_calibrate():
+                        raise QualityError(_refusal(measured, outcome, target))
+                    notify("Trying again with --effort full, which takes several times as long.")
+                    level = "full"
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _require_calibration() -> None:
+    require(*_CALIBRATING, package="quant", extra="torch")
+    if (version := metadata.version("transformers")).startswith("4."):  # as ipex-llm needs
+        raise EdgewiseError(
+            f"Calibration needs transformers 5, and this is {version}. Export in an environment "
+            "that has edgewise-quant[torch]."
+        )
 
 
 def _can_calibrate() -> bool:
-    return all(map(importlib.util.find_spec, _CALIBRATING))
+    try:
+        _require_calibration()
+    except EdgewiseError:
+        return False
+    return True
 
 
 def _in_words(measured: Measurement) -> str:

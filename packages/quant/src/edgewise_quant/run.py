@@ -18,7 +18,8 @@ import transformers
 from tqdm import tqdm
 
 from edgewise_core.check.samples import Sample
-from edgewise_core.errors import EdgewiseError, Notify
+from edgewise_core.engine import Facts, check_tokens
+from edgewise_core.errors import EdgewiseError, ModelError, Notify, QualityError, UsageError
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import cache_folder, content_hash, read_json_object, staged
 from edgewise_core.tokenizer_files import load_tokenizer
@@ -84,6 +85,8 @@ class _Run:
         self.recipe = recipe._replace(length=length)
         tokenizer = load_tokenizer(job.checkpoint.folder)
         self.starts = calibration.starts(tokenizer, job.samples, recipe.rows, length)
+        facts = Facts(vocab_size=len(network.table.weight))
+        check_tokens(facts, [token for start in self.starts for token in start])
         self.tied = network.tied and target.tied != "untie"
         self.budget = Budget(network.matrices(untie=not self.tied), target, job.max_mb)
         width = network.head.in_features
@@ -114,6 +117,11 @@ class _Run:
             "choosing bits": (4 * probe + 1000) * bool(self.budget.open),
             "rounding": (4 * tokens + 4000) if recipe.refit else (2 * tokens + 2500),
         }
+        if resumed := (work / "plan.json").exists():
+            self.job.notify("Resuming the run that was interrupted...")
+        else:
+            self._check_disk(work)
+            self.job.notify(f"Calibrating on {tokens:,} tokens...")
         form = "{desc:14} {percentage:3.0f}% {bar} {remaining} left"
         bar = tqdm(total=sum(costs.values()), bar_format=form, leave=False, disable=None)
 
@@ -122,12 +130,10 @@ class _Run:
             return lambda done=1: bar.update(min(costs[name] * done / parts, bar.total - bar.n))
 
         with bar:
-            if (work / "plan.json").exists():
+            if resumed:
                 bar.total = costs["rounding"]
                 self.network.release()
             else:
-                self._check_disk(work)
-                self.job.notify(f"Calibrating on {tokens:,} tokens...")
                 with staged(work / "plan.json") as path:
                     path.write_text(json.dumps(self._plan(step)), encoding="utf-8")
             plan = read_json_object(work / "plan.json")
@@ -145,7 +151,7 @@ class _Run:
             "transform": plan["transform"],
             "bits": {name: grid.bits for name, grid in grids.items()},
         }
-        return Quantised(work / "model", grids, record)
+        return Quantised(work / "model", grids, record, plan["size"])
 
     def _check_disk(self, work: Path) -> None:
         needed = 5 * sum(weight.numel() for weight in self.network.model.parameters())
@@ -169,8 +175,13 @@ class _Run:
         if choices := self.budget.open:
             tell = step("choosing bits", 2 * layers + 1)
             losses = gradients.losses(network, probe, transform, choices, tell)
-        grids = {name: dataclasses.asdict(g) for name, g in self.budget.spend(losses).items()}
-        return {"tokens": tokens.tolist(), "transform": transform.to_json(), "grids": grids}
+        grids = self.budget.spend(losses)
+        return {
+            "tokens": tokens.tolist(),
+            "transform": transform.to_json(),
+            "grids": {name: dataclasses.asdict(grid) for name, grid in grids.items()},
+            "size": self.budget.size(grids),
+        }
 
     def _round(
         self, work: Path, plan: dict[str, Any], grids: dict[str, Grid], tell: Callable[..., None]
@@ -188,7 +199,6 @@ class _Run:
         if state.exists():
             kept = safetensors.torch.load_file(state, str(ours.device))
             ours, source, first = kept["ours"], kept.get("source"), int(kept["done"])
-            self.job.notify(f"Resuming after layer {first} of {layers}.")
             tell(first)
         for index in range(first, layers):
             layer = transform.apply(index, network.part(index))
@@ -222,10 +232,11 @@ def _resumable(key: str, notify: Notify) -> Iterator[Path]:
         work.mkdir(exist_ok=True)
         try:
             yield work
-        except (KeyboardInterrupt, SystemExit):
-            notify(f"The same command will go on from here. Its work so far is in {work}.")
-            raise
-        except Exception:
+        except (ModelError, QualityError, UsageError):  # which would only happen again
             shutil.rmtree(work)
+            raise
+        except BaseException:
+            if (work / "plan.json").exists():
+                notify(f"The same command will go on from here. Its work so far is in {work}.")
             raise
         shutil.rmtree(work)

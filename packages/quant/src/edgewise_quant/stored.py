@@ -18,6 +18,8 @@ class Quantised:
     grids: Mapping[str, Grid]
     record: Mapping[str, Any]
     """The recipe, the transform and each matrix's bits, as JSON values."""
+    size: int = 0
+    """The bytes of all codes, scales and zeros."""
 
     def matrix(self, name: str) -> Rounded:
         with np.load(_path(self.folder, name)) as arrays:
