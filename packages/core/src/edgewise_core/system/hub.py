@@ -90,11 +90,6 @@ def _late_bar() -> Any:
     return Bar
 
 
-def model_files(folder: Path) -> list[Path]:
-    """The files that `model_folder` would download, in a fixed order."""
-    return sorted({path for pattern in MODEL_FILES for path in folder.glob(pattern)})
-
-
 def source_name(name: str | os.PathLike[str]) -> str:
     """What to record so that `model_folder` finds the model again from any working directory."""
     return str(Path(name).resolve() if Path(name).is_dir() else name)
