@@ -69,9 +69,10 @@ def tests(session, package):
 
 @nox.session(allow_parallel=True)
 def system(session):
-    """The tests that need more than Python: Chromium, and `unshare` and `ip` on Linux."""
-    install(session, with_extras("core"), "pytest", "hypothesis", *group("core", "test"))
-    session.run("pytest", "tests/core", "-m", "system", *session.posargs)
+    """The tests that need more than Python: Chromium, `unshare`, `ip`, sshd, qemu-user and apt."""
+    ours = with_extras("core"), "./packages/mnn-eval[export]"
+    install(session, *ours, "pytest", "hypothesis", "uv", *group("core", "test"))
+    session.run("pytest", "tests/core", "tests/system", "-m", "system", *session.posargs)
 
 
 @nox.session

@@ -43,7 +43,8 @@ class Backend(Protocol):
     """Says where a model is and how to run it. It is pickled to each worker, so it holds paths
     (as absolute `Path`s) and settings only, and its module imports no runtime.
 
-    One that runs on a GPU also has `most_workers = 1`.
+    One that runs on a GPU also has `most_workers = 1`. `libraries` may name the distributions that
+    `load` needs on a board, and `bare` the runtime's own loop (see `bench.loop`).
     """
 
     @property

@@ -13,6 +13,8 @@ from edgewise_mnn_eval.files.folder import ModelFolder, is_mnn
 
 
 class MnnBackend:
+    libraries = ("MNN", "flatbuffers", "jinja2")
+
     def __init__(
         self,
         path: str | os.PathLike[str],

@@ -84,6 +84,10 @@ class XpuBackend:
     def most_workers(self) -> int | None:
         return 1 if self.device == "xpu" else None
 
+    @property
+    def libraries(self) -> list[str]:
+        return [{"native": "numba"}.get(self.engine, self.engine), "tokenizers", "jinja2"]
+
     def files(self) -> list[Path]:
         own = engine_files(self.model, self.kind, code=self.trust_remote_code)
         return list(dict.fromkeys([*own, *tokenizer_files(self.vocabulary)]))
@@ -96,7 +100,7 @@ class XpuBackend:
         check_settings(None, threads)
         tokenizer = self._tokenizer()
         engine, rounding = self._engine(threads)
-        library = {"native": "numba"}.get(self.engine, self.engine)
+        library = self.libraries[0]
         return Model(
             engine=engine,
             tokenizer=tokenizer,
@@ -128,6 +132,8 @@ class XpuBackend:
             )
             return patched, {"cache_precision": patched.cache_precision}
         if self.engine == "native":
+            if vector_path() is None:  # chosen on another machine
+                raise EdgewiseError("This worker has no AVX2. Use --set engine=openvino.")
             from edgewise_xpu_gen.native.runner import NativeRunner
 
             folder = ConvertedFolder(self.model.folder)

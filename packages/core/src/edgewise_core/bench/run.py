@@ -12,10 +12,10 @@ from edgewise_core.backend import Backend
 from edgewise_core.bench import timing
 from edgewise_core.bench.timing import Measured
 from edgewise_core.engine import Facts
-from edgewise_core.errors import ModelError, Notify, UsageError
+from edgewise_core.errors import EdgewiseError, Notify, UsageError
 from edgewise_core.results import schema
 from edgewise_core.system import machine
-from edgewise_core.workers.process import Process, WorkerDiedError
+from edgewise_core.workers.process import LinkLostError, WorkerDiedError
 from edgewise_core.workers.remote import RemoteModel
 
 PROMPT_TOKENS = (128, 512, 1024)
@@ -33,16 +33,18 @@ class Plan:
     threads: Sequence[int] = ()
     new_tokens: int | None = None
     repeats: int | None = None
+    on: str | None = None
 
 
 def bench(backend: Backend, plan: Plan, notify: Notify) -> schema.Results:
     started = time.perf_counter()
-    with contextlib.closing(RemoteModel(backend, workers=1, threads=1, notify=notify)) as model:
+    model = RemoteModel(backend, workers=1, threads=1, on=plan.on, notify=notify)
+    with contextlib.closing(model):
         # This loads and checks the model, and waits until its files have been hashed.
         ran = schema.Ran(**model.summary())
         model.unload()
         lengths, new = shapes(plan, model.description.facts)
-        counts = sorted(set(plan.threads)) or [min(THREADS, machine.cores())]
+        counts = sorted(set(plan.threads)) or [min(THREADS, model.once(machine.cores))]
         rows = _rows(model, lengths, counts, new, plan.repeats, ran.notices)
         model.files.check_same()
     ran.threads, ran.sharing = max(counts), "none"
@@ -81,18 +83,17 @@ def _rows(
     for length in reversed(lengths):
         for threads in counts:
             model.notify(f"Timing {length} + {new} tokens on {threads} thread{'s' * (threads > 1)}")
-            # A process for each row, since memory never goes back to where it was.
-            with contextlib.closing(Process(threads)) as worker:
-                try:
-                    measured, why_not = worker.call(
-                        timing.measure, model.backend, own, threads, length, new, repeats
-                    )
-                except WorkerDiedError as death:
-                    measured, why_not = None, f"the worker with {length} tokens {death}"
-                    if not (own and hasattr(model.backend, "bare")):
-                        raise ModelError(
-                            f"Timing failed: {why_not}. Try a shorter prompt."
-                        ) from None
+            job = (timing.measure, model.backend, own, threads, length, new, repeats)
+            try:
+                # A process for each row, since memory never goes back to where it was.
+                measured, why_not = model.once(*job, threads=threads)
+            except WorkerDiedError as death:
+                measured, why_not = None, f"the worker with {length} tokens {death}"
+                another = own and hasattr(model.backend, "bare")
+                if not another or isinstance(death, LinkLostError):
+                    raise EdgewiseError(
+                        f"Timing failed: {why_not}. Try a shorter prompt."
+                    ) from None
             if measured is None:
                 notices.append(f"Edgewise's loop was timed instead of the runtime's: {why_not}.")
                 return _rows(model, lengths, counts, new, repeats, notices, own=False)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from edgewise_core.cli.model import model_argument, settings_option
+from edgewise_core.evaluation.options import on_option
 from edgewise_core.system.command import Command
 
 
@@ -45,6 +46,7 @@ class _Numbers(click.ParamType[tuple[int, ...]]):
     help="Timed runs of each row.  [default: 3, and up to 30 of short ones]",
 )
 @settings_option
+@on_option
 @click.option(
     "-o",
     "--output",

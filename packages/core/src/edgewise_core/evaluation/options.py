@@ -18,6 +18,9 @@ _TASK_FLAGS = ("-d", "--tasks")
 DATA_DIR = "EDGEWISE_DATA_DIR"
 RECORDED_SOURCE = ""
 """The value of a bare --reference."""
+on_option = click.option(
+    "--on", metavar="[USER@]HOST", help="Run the model on this Linux board, through ssh."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,7 @@ class Options(TaskOptions):
     report: Path | None = None
     fresh: bool = False
     ray: str | None = None
+    on: str | None = None
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -215,5 +219,6 @@ def evaluation_options(
         option("report", "Write an HTML page of the results.", type=file),
         option("fresh", "Reuse nothing from the journal.", is_flag=True),
         option("ray", "Run on this Ray cluster; `local` starts one.", metavar="ADDRESS"),
+        on_option,
     ]
     return stacked(options)

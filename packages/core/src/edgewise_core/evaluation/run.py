@@ -88,6 +88,7 @@ def _evaluate(
             share=options.share,
             fresh=options.fresh,
             ray=options.ray,
+            on=options.on,
             notify=notify,
         )
         stack.callback(model.close)

@@ -25,12 +25,12 @@ from edgewise_core.workers.remote import RemoteModel
 
 def open_source(backend: SourceBackend, options: Options, notify: Notify) -> RemoteModel:
     """It loads nothing yet."""
-    # With --ray, --workers counts the cluster's, and the source runs here.
-    workers = 1 if _gpu_hint() else None if options.ray else options.workers
+    # With --ray or --on, --workers counts those that are there, and the source runs here.
+    workers = 1 if _gpu_hint() else None if options.ray or options.on else options.workers
     return RemoteModel(
         backend,
         workers=workers,
-        threads=options.threads,
+        threads=None if options.on else options.threads,
         share=options.share,
         fresh=options.fresh,
         notify=notify,

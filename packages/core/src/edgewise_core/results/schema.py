@@ -99,6 +99,7 @@ class Ran(Struct, kw_only=True, omit_defaults=True):
     version: str
     device: str
     settings: Mapping[str, Any]
+    processor: str = ""  # 2
     hardware: list[str]
     workers: Count
     threads: Count

@@ -45,6 +45,8 @@ def describe_run(results: Results) -> list[str]:
     ours, model = results.edgewise, results.edgewise.model
     settings = ", ".join(f"{key}={value}" for key, value in model.settings.items())
     lines = [f"{model.runtime} {model.version} on {model.device}: {settings}"]
+    if model.processor:
+        lines.append(f"Processor: {model.processor}.")
     if ours.window:
         window = f"Window: {ours.window} tokens"
         if ours.perplexity_window != ours.window:

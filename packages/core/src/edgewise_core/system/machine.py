@@ -10,6 +10,20 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+_ARM_PARTS = {
+    "0xd03": "Cortex-A53",
+    "0xd05": "Cortex-A55",
+    "0xd07": "Cortex-A57",
+    "0xd08": "Cortex-A72",
+    "0xd09": "Cortex-A73",
+    "0xd0b": "Cortex-A76",
+    "0xd41": "Cortex-A78",
+    "0xd42": "Cortex-A78AE",
+    "0xd0c": "Neoverse-N1",
+    "0xd40": "Neoverse-V1",
+    "0xd49": "Neoverse-N2",
+}
+
 
 def cores() -> int:
     count: int = psutil.cpu_count(logical=False) or os.cpu_count() or 1
@@ -49,6 +63,26 @@ def instruction_set() -> str:
         flags = set(Path("/proc/cpuinfo").read_text().split())
         features += sorted(flag for flag in flags if flag.startswith(prefixes))
     return " ".join([platform.machine(), *features])
+
+
+def processor() -> str:
+    """Its name for people, with the board's if it has one."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return platform.processor() or platform.machine()
+    fields = [(key.strip(), value.strip()) for key, _, value in (s.partition(":") for s in lines)]
+    if platform.machine() == "aarch64":
+        # Linux gives only numbers here, for each core, and big and little ones differ.
+        makers, parts = ([v for k, v in fields if k == f"CPU {n}"] for n in ("implementer", "part"))
+        names = [
+            _ARM_PARTS.get(part, f"ARM {part}") if maker == "0x41" else f"{maker}:{part}"
+            for maker, part in zip(makers, parts, strict=False)
+        ]
+    else:
+        names = [value for key, value in fields if key == "model name"]
+    name = " + ".join(dict.fromkeys(names)) or platform.machine()
+    return "".join([name, *(f" ({value})" for key, value in fields if key == "Model")])
 
 
 def peak_memory() -> int:

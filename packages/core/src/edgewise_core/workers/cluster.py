@@ -89,11 +89,11 @@ class Cluster:
         """Copy the model to the worker's node, once, and return a backend that finds it."""
         assert isinstance(worker, _Actor)
         files = dict(zip(self._files, digests, strict=True))
-        names = {_below(self._root, file): digest for file, digest in files.items()}
+        names = {below(self._root, file): digest for file, digest in files.items()}
         node, folder = worker.ask("locate", names, timeout=_START_SECONDS)
         with self._node_locks.setdefault(node, threading.Lock()):
             for file, digest in files.items():
-                target = folder / _below(self._root, file)
+                target = folder / below(self._root, file)
                 if worker.ask("has", target, digest):
                     continue
                 with file.open("rb") as source:
@@ -122,7 +122,7 @@ def root_of(backend: Backend) -> Path:
     return Path(os.path.commonpath(list(map(os.path.normpath, folders))))
 
 
-def _below(root: Path, path: Path) -> Path:
+def below(root: Path, path: Path) -> Path:
     return Path(os.path.normpath(path)).relative_to(root)
 
 
@@ -133,7 +133,7 @@ def moved(backend: Backend, root: Path, folder: Path) -> Backend:
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, Path):
                 with contextlib.suppress(ValueError):
-                    return Path, (str(folder / _below(root, value)),)
+                    return Path, (str(folder / below(root, value)),)
             return NotImplemented
 
     Mover(data := io.BytesIO()).dump(backend)

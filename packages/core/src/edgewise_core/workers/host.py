@@ -45,6 +45,7 @@ class Description:
     device: str
     settings: Mapping[str, Any]
     notices: Sequence[str]
+    processor: str = ""
     hardware: str
     libraries: Sequence[str]
     """The native libraries that the worker has loaded, the runtime's among them."""
@@ -134,6 +135,7 @@ def load(backend: Backend, threads: int, patience: float) -> Description:
         device=_model.device,
         settings=dict(_model.settings),
         notices=list(_model.notices),
+        processor=machine.processor(),
         hardware=machine.instruction_set(),
         libraries=libraries,
         build=code + identity.libraries_hash(libraries),

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import os
 import re
 import sys
@@ -43,7 +44,7 @@ class ModelFiles:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._stamps = {path: _stamp(path) for path in backend.files()}
-        self._paths = list(backend.files())
+        self.paths = list(backend.files())
         self.size = sum(stamp.size for stamp in self._stamps.values() if stamp)
         self._digests: Future[list[bytes]] = Future()
         # An executor's thread would hold up the exit after Ctrl-C.
@@ -51,7 +52,7 @@ class ModelFiles:
 
     def _hash(self) -> None:
         try:
-            digests = list(map(file_digest, self._paths))
+            digests = list(map(file_digest, self.paths))
             self.check_same()
             self._digests.set_result(digests)
         except Exception as error:
@@ -83,12 +84,24 @@ def _changed(path: Path) -> ModelError:
 
 def code_hash(backend: Backend) -> str:
     """A hash of our own packages, which change more often than their version numbers."""
-    files: list[Path] = []
-    for name in "edgewise_core", type(backend).__module__.partition(".")[0]:
-        top = Path(sys.modules[name].__file__ or "")
-        found = sorted(top.parent.rglob("*")) if top.name == "__init__.py" else [top]
-        files += [path for path in found if path.parent.name != "__pycache__" and path.is_file()]
+    names = "edgewise_core", type(backend).__module__.partition(".")[0]
+    files = [path for name in names for path in package_files(name).values()]
     return content_hash(files) + np.__version__
+
+
+def package_files(name: str) -> dict[str, Path]:
+    """Those of a package or a module, by their names below the folder that it is imported from."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        return {}
+    top = Path(spec.origin)
+    if top.name != "__init__.py":
+        return {top.name: top}
+    return {
+        path.relative_to(top.parents[1]).as_posix(): path
+        for path in sorted(top.parent.rglob("*"))
+        if path.parent.name != "__pycache__" and path.is_file()
+    }
 
 
 def loaded_libraries() -> list[str]:

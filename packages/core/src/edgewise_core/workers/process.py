@@ -30,6 +30,14 @@ class WorkerDiedError(EdgewiseError):
     """The message says how, as a clause: "was killed by ..."."""
 
 
+class LinkLostError(WorkerDiedError):
+    """A worker on a board cannot be reached. `code` is the exit code of ssh, if that has ended."""
+
+    def __init__(self, host: str, why: str, code: int | None) -> None:
+        super().__init__(f"lost its link to {host} ({why})")
+        self.why, self.code = why, code
+
+
 class Worker(Protocol):
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Run a module-level function in the worker. Raises `WorkerDiedError` if it dies."""

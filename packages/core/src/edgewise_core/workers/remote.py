@@ -1,19 +1,20 @@
-"""The parent's handle on a model in workers, here or on a cluster. `host` is their side."""
+"""The parent's handle on a model in workers: here, on Ray or on a board. `host` is their side."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from edgewise_core.backend import Backend
-from edgewise_core.errors import EdgewiseError, ModelError, Notify
+from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError
 from edgewise_core.scoring.plan import Ids
 from edgewise_core.system import machine
 from edgewise_core.system.files import joined_hash
 from edgewise_core.workers import host
 from edgewise_core.workers.identity import ModelFiles, code_hash
 from edgewise_core.workers.pool import JobError, Pool
-from edgewise_core.workers.process import Process, Worker, default_patience
+from edgewise_core.workers.process import LinkLostError, Process, Worker, default_patience
 
 T = TypeVar("T")
 
@@ -50,6 +51,7 @@ class RemoteModel:
         share: bool = True,
         fresh: bool = False,
         ray: str | None = None,
+        on: str | None = None,
         notify: Notify,
     ) -> None:
         self.backend = backend
@@ -61,14 +63,23 @@ class RemoteModel:
         self.notify = notify
         self._pool: Pool[host.Description] | None = None
         self._description: host.Description | None = None
-        self._cluster = None
+        self._cluster = self._board = None
         self._patience = default_patience()
         if most := getattr(backend, "most_workers", None):
             if workers and workers > most:
                 notify(f"This model's device takes {most} of the {workers} workers.")
             workers = min(workers or most, most)
         self.files = ModelFiles(backend)
-        if ray is None:
+        if on is not None:
+            from edgewise_core.workers.board import Board
+
+            if ray is not None:
+                raise UsageError("--on and --ray each say where the model runs. Give one of them.")
+            self._board = Board(on, backend, self.files, notify)
+            if not (workers and threads):
+                workers, threads = self.once(machine.split, backend.memory(), workers, threads)
+            self.workers, self.threads = workers, threads
+        elif ray is None:
             self.workers, self.threads = machine.split(backend.memory(), workers, threads)
         else:
             from edgewise_core.workers.cluster import Cluster
@@ -122,12 +133,29 @@ class RemoteModel:
                     )
                 return description
 
-            def local() -> Worker:
-                return Process(self.threads, self._patience)
+            def plain() -> Worker:
+                return self.spawn(self.threads, self._patience)
 
-            spawn = self._cluster.spawn if self._cluster else local
+            spawn = self._cluster.spawn if self._cluster else plain
             self._pool = Pool([spawn] * self.workers, setup)
         return self._pool
+
+    def spawn(self, threads: int, patience: float | None = None) -> Worker:
+        """A worker outside the pool, with nothing loaded, here or on the board."""
+        return (self._board.spawn if self._board else Process)(threads, patience)
+
+    def once(self, function: Callable[..., T], *args: Any, threads: int = 1) -> T:
+        """Call a function in a worker of its own. A lost link gets a second try."""
+
+        def attempt() -> T:
+            with contextlib.closing(self.spawn(threads)) as worker:
+                return worker.call(function, *args)
+
+        try:
+            return attempt()
+        except LinkLostError as lost:
+            self.notify(f"A worker {lost}. Its work is run again.")
+            return attempt()
 
     def unload(self) -> None:
         """Free the model's memory. It is loaded again when it is next needed."""
@@ -137,8 +165,9 @@ class RemoteModel:
 
     def close(self) -> None:
         self.unload()
-        if self._cluster is not None:
-            self._cluster.close()
+        for site in self._cluster, self._board:
+            if site is not None:
+                site.close()
 
     def call(self, function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]) -> list[T]:
         try:
@@ -162,6 +191,7 @@ class RemoteModel:
             "version": model.version,
             "device": model.device,
             "settings": model.settings,
+            "processor": model.processor,
             "hardware": sorted(self.totals.hardware | {model.hardware}),
             "workers": self.workers,
             "threads": self.threads,
