@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from safetensors.numpy import load_file
@@ -14,9 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from drawings import drawing
 from edgewise_core.workers import speaker
 from edgewise_et_eval import CheckError, Generator, check
-from edgewise_et_eval.generation import api
+from edgewise_et_eval.generation import api, reference
 from edgewise_et_eval.generation.cli import et_generate
 from et_models import write_example_llava
+from tiny_models import save_tiny_model
 from tiny_vision_models import Transformers, save_llava
 
 PROMPT = "What is this?"
@@ -129,10 +131,8 @@ def test_before_export(models, tmp_path):
 
 
 def test_quantised_smolvlm(models, picture):
-    notices = []
-    result = check(models.smolvlm, prompt=PROMPT, images=[picture], notify=notices.append)
-    assert (result.atol, result.answer.image_token_count) == (None, 20)
-    assert any("--max-kl" in notice for notice in notices)
+    result = check(models.smolvlm, prompt=PROMPT, images=[picture])
+    assert (result.atol, result.max_kl, result.answer.image_token_count) == (None, 2, 20)
     assert 1e-4 < result.stages["image encoder"] < 0.05
     eager = check(model=models.smolvlm_source, quantize="8da4w", prompt=PROMPT, images=[picture])
     assert result.stages["image encoder"] == pytest.approx(eager.stages["image encoder"], rel=0.3)
@@ -140,6 +140,27 @@ def test_quantised_smolvlm(models, picture):
     gated = run("--pte", models.smolvlm, "--image", picture, "--reference", "--max-kl", 0.01)
     assert gated.exit_code == 3
     assert "diverges: decoder" in gated.stderr
+
+
+def test_a_quantised_file_of_other_weights_fails_by_default(tmp_path):
+    source = save_tiny_model(tmp_path, seed=7, initializer_range=0.4)
+    file = Path(__file__).with_name("fixtures") / "format-1"
+    words = ["--pte", file, "--prompt", "The water", "--n-predict", 8, "--reference", source]
+    result = run(*words)
+    assert result.exit_code == 3
+    assert "over the default --max-kl of 2" in result.stderr
+    assert run(*words, "--max-kl", 100).exit_code == 0
+
+
+def test_a_long_repetition_cannot_hide_a_broken_start_nor_one_token_condemn_a_file():
+    def failures(wrong_rows, rows):
+        theirs = np.tile(np.float32([12, 0]), (rows, 1))
+        ours = np.concatenate([theirs[:wrong_rows, ::-1], theirs[wrong_rows:]])
+        return reference._Bounds(None, None, reference.QUANTISED_KL).broken(theirs, ours, 1)
+
+    assert failures(4, 256)
+    assert not failures(1, 2)
+    assert not failures(1, 256)
 
 
 def test_the_examples_old_names_and_byte_input(models, tmp_path):
@@ -172,6 +193,15 @@ def test_a_wrong_normalisation(models, tmp_path, picture):
     assert result.exit_code == 3
     assert json.loads(result.stdout)["reference"]["diverges_at"] == "preprocessing"
     assert "prefill logits differ" in result.stderr
+
+
+def test_a_lone_file_takes_the_references_tokenizer_and_both_take_template_args(models, tmp_path):
+    source = shutil.copytree(models.deep_source, tmp_path / "source")
+    template = source / "chat_template.jinja"
+    template.write_text(template.read_text() + "{{ ending }}")
+    words = ["--pte", shutil.copy(models.ours, tmp_path), "--reference", source, "--json"]
+    result = run(*words, "--prompt", "Hi", "--n-predict", 4, "--chat-template-args", "ending=Well")
+    assert (result.exit_code, json.loads(result.stdout)["reference"]["failures"]) == (0, [])
 
 
 def test_a_wrong_chat_template(models, tmp_path):

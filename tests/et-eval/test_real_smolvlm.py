@@ -30,5 +30,5 @@ def test_greedy_tokens_and_prefill_logits(pte, split):
             answer = result.answer
             print(size, answer.image_token_count, result.prefill_max_diff, repr(answer.text))
             assert answer.tokens == theirs.greedy(theirs.chat(PROMPT, images), images, 24)
-            assert result.prefill_max_diff < 3e-2
+            assert result.prefill_max_diff < 1e-3  # 1.7e-4 was measured
             assert (answer.image_token_count > 64) == split

@@ -13,7 +13,8 @@ from edgewise_core.chat import adds_bos
 from edgewise_core.cursor import Cursor
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.generation.sampling import Sampling
-from edgewise_core.generation.sequence import Decoding, generate
+from edgewise_core.generation.sequence import Decoding, Request
+from edgewise_core.generation.steps import complete
 from edgewise_et_eval.backends import open_file
 from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
 from fuzzing import capped, damaged_bytes
@@ -66,8 +67,8 @@ def test_runner_generates_what_the_module_does(models, llama2c, form):
     )
     by_runner = 0
     for text in [*PROMPTS, *(f"{a} {b}" for a in PROMPTS for b in PROMPTS)]:
-        prompt, want, used = model.tokenizer.encode(text), state(model, 2), state(model, 2)
-        list(generate(cursor := Cursor(model.engine), prompt, want))
+        prompt, used, cursor = model.tokenizer.encode(text), state(model, 2), Cursor(model.engine)
+        want = complete(cursor, Request(prompt, 2, stop_ids=used.stop_ids), model.tokenizer)
         got, tokens_run = model.generate(prompt, used, Sampling())
         assert got.lstrip(" ") == want.text.lstrip(" ")
         if not used.tokens and got.strip():

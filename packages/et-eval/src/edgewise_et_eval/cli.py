@@ -86,7 +86,8 @@ def _exported(options: Options, transforms: dict[str, Any], pte: Path, **values:
     others["--output_eager_checkpoint_file"] = values.pop("save_to")
     if unused := [*transforms, *(flag for flag, value in others.items() if value)]:
         notice(f"Ignoring {', '.join(unused)}: no meaning with --pte, as the file settles them.")
-    return open_file(pte, max_length=options.max_length, share=options.share, **values)
+    shared = {name: getattr(options, name) for name in ("max_length", "share", "reference")}
+    return open_file(pte, **shared, **values)
 
 
 def _before_export(

@@ -73,6 +73,7 @@ class Embedder:
 
     def spell(self, size: Size) -> str:
         assert self.encoder is not None
+        self.encoder.load()  # now, so that it is not timed as the picture's work
         return self.preprocessor.spell(size, self.encoder.rows)
 
     def _embed_picture(self, image: Image) -> Embeddings:

@@ -29,8 +29,9 @@ N_PREDICT = 256
 class Generator:
     """A model in a worker process, which ends with `close` or with the object.
 
-    Give `pte`, an exported file, or `model`, a Hugging Face id or folder to run as et-export would
-    prepare it. The other arguments are et-generate's options of those names.
+    Give `pte`, an exported file, or `model`, a Hugging Face id or folder to run before
+    export. `reference` is the default of `check`, and lends its tokenizer to a file that has none.
+    The other arguments are et-generate's options of those names.
     """
 
     def __init__(
@@ -45,18 +46,21 @@ class Generator:
         max_length: int | None = None,
         image_splitting: bool = True,
         chat_template_args: Mapping[str, Any] | None = None,
+        reference: str | Path | None = None,
         threads: int | None = None,
         notify: Notify = log,
     ) -> None:
         if (pte is None) == (model is None):
             raise UsageError("Name one model: an exported file with --pte, or else --model.")
         shared: dict[str, Any] = {"max_length": max_length, "image_splitting": image_splitting}
+        self._reference = str(reference or "")
         backend: Backend
         if pte is not None:
             if quantize or group_size:
                 raise UsageError("A file is quantised already. Drop --quantize and --group-size.")
             data = Path(ptd) if ptd else None
-            backend = open_file(Path(pte), tokenizer=tokenizer, ptd=data, scoring=False, **shared)
+            shared |= {"ptd": data, "scoring": False, "reference": self._reference}
+            backend = open_file(Path(pte), tokenizer=tokenizer, **shared)
         else:
             if ptd:
                 raise UsageError("--ptd has no meaning without --pte. Drop it.")
@@ -65,7 +69,7 @@ class Generator:
             backend = EagerBackend(
                 path=folder, tokenizer=vocabulary, source=source, flags=flags, **shared
             )
-        self._threads, self._notify = threads or machine.cores(), notify
+        self._threads = threads or machine.cores()
         self._template_args = chat_template_args or {}
         self._model = RemoteGenerator(backend, threads, notify)
         self._sources: list[Process] = []
@@ -109,21 +113,17 @@ class Generator:
             if bound is not None and not bound >= 0:
                 raise UsageError(f"{name} is {bound}; it must be 0 or more.")
         question = Prompt(prompt, images=images)
-        source = source_of(self._model.backend, str(reference or ""))
+        source = source_of(self._model.backend, str(reference or self._reference))
         with self._turn:
             options = self._options(n_predict, raw)
             answer = self._model.generate(question, options, on_text=on_text, trace=KEPT_ROWS)
-            trace = self._model.call(
-                f"{__package__}.trace", "trace", question, not options.raw, answer
-            )
+            trace = self._model.call(f"{__package__}.trace", "trace", question, options, answer)
             if not self._sources and machine.free_memory() < source.memory():
                 self._model.unload()
             answer = dataclasses.replace(answer, logits=None)
             result = self._compare(source.path, self._threads, trace, answer, atol, max_kl)
         if result.failures:
             raise CheckError(result)
-        if (result.atol, result.max_kl) == (None, None):
-            self._notify("The model is quantised, so no bound applied. Give --max-kl to set one.")
         return result
 
     def _options(self, n_predict: int, raw: bool) -> Options:
@@ -151,7 +151,7 @@ def check(
     pte: str | Path | None = None, *, prompt: str, images: Images = (), **options: Any
 ) -> Check:
     """Load a model and check one answer. It takes the options of `Generator` and its `check`."""
-    names = ("reference", "atol", "max_kl", "n_predict", "raw", "on_text")
+    names = ("atol", "max_kl", "n_predict", "raw", "on_text")
     asked = {name: options.pop(name) for name in names if name in options}
     with Generator(pte, **options) as generator:
         return generator.check(prompt, images, **asked)

@@ -49,12 +49,14 @@ _BOUND = click.FloatRange(0)
 @click.option(
     "--atol", type=_BOUND, help="Exit 3 if a logit differs by more.  [default: 0.03 for floats]"
 )
-@click.option("--max-kl", type=_BOUND, help="Exit 3 if the mean KL is above this.")
+@click.option(
+    "--max-kl", type=_BOUND, help="Exit 3 if the mean KL is above this.  [default: 2 if quantised]"
+)
 @click.option("--model", help="Run this Hugging Face id or folder before export, with no --pte.")
 @click.option(
     "--quantize",
     type=click.Choice(["8da4w", "none"], case_sensitive=False),
-    help="With --model, as et-export would.  [default: none]",
+    help="With --model, by ExecuTorch's own rounding.  [default: none]",
 )
 @click.option("-G", "--group-size", type=click.IntRange(1), help="With --quantize.  [default: 32]")
 @click.option("--max-length", type=click.IntRange(2), help="The context, where no file says it.")
@@ -80,14 +82,12 @@ def et_generate(
         raise click.UsageError("--atol and --max-kl compare with the source. Add --reference.")
     asked = {name: options.pop(name) for name in ("n_predict", "raw")}
     asked["on_text"] = None if as_json else write
-    with Generator(**options, notify=notice) as generator:
+    with Generator(**options, reference=reference, notify=notice) as generator:
         if reference is None:
             _report(generator.generate(prompt, images, **asked), None, as_json)
             return
         try:
-            check = generator.check(
-                prompt, images, reference=reference, atol=atol, max_kl=max_kl, **asked
-            )
+            check = generator.check(prompt, images, atol=atol, max_kl=max_kl, **asked)
         except CheckError as error:
             _report(error.check.answer, error.check, as_json)
             raise

@@ -20,6 +20,11 @@ from edgewise_core.source.model import SourceModel
 from edgewise_core.vision.gallery import Embeddings
 from edgewise_et_eval.generation.values import FLOAT_ATOL, Check, Parting, Stage, Trace
 
+QUANTISED_KL = 2.0
+"""The default bound of a quantised model. One answer of a sound 4-bit file can pass 1."""
+# One token of a sound file can reach 12 nats, so the default never judges fewer than these.
+_FEWEST_ROWS = 8
+
 
 def compare(
     folder: Path, threads: int, trace: Trace, answer: Answer, atol: float | None, kl: float | None
@@ -33,7 +38,8 @@ def compare(
             f"The model's vocabulary has {trace.logits.shape[1]:,} tokens and the reference's has "
             f"{size:,}. Give --reference the model that was exported."
         )
-    bounds = _Bounds(FLOAT_ATOL if atol is None and not trace.quantised else atol, kl)
+    atol = FLOAT_ATOL if atol is None and not trace.quantised else atol
+    bounds = _Bounds(atol, kl, QUANTISED_KL if kl is None and trace.quantised else None)
     run = _Source(source, processor, trace)
     other_prompt = run.prompt_difference()
     # Two different prompts have only their last rows in common.
@@ -62,7 +68,7 @@ def compare(
         first_difference=run.parting(theirs[prefill - 1 :]),
         stages=({} if other_prompt else run.distances()) | {"decoder": _distance(ours, theirs)},
         atol=bounds.atol,
-        max_kl=bounds.kl,
+        max_kl=bounds.default_kl or bounds.kl,
         failures=failures,
         diverges_at=stage,
     )
@@ -82,6 +88,7 @@ def _load(folder: Path, threads: int) -> tuple[SourceModel, Any]:
 class _Bounds:
     atol: float | None
     kl: float | None
+    default_kl: float | None
 
     def broken(self, theirs: Logits, ours: Logits, prefill: int) -> list[str]:
         failures = []
@@ -92,6 +99,12 @@ class _Bounds:
             failures.append(f"{name} logits differ by {rows.max():.3g}, over {self.atol:g}")
         if self.kl is not None and not (kl := kl_divergence(theirs, ours).mean()) <= self.kl:
             failures.append(f"the KL is {kl:.3g}, over {self.kl:g}")
+        if bound := self.default_kl:
+            # The source soon learns to repeat what a broken model repeats, and the mean then falls.
+            each = kl_divergence(theirs, ours)
+            means = each.cumsum() / np.maximum(np.arange(1, len(each) + 1), _FEWEST_ROWS)
+            if not (kl := means[min(prefill + _FEWEST_ROWS, len(each)) - 1 :].max()) <= bound:
+                failures.append(f"the KL reaches {kl:.3g}, over the default --max-kl of {bound:g}")
         return failures
 
 
@@ -117,7 +130,10 @@ class _Source:
         if trace.chat and processor.chat_template:
             message = {"role": "user", "content": text}
             text = processor.apply_chat_template(
-                [in_parts(message) if sees else message], add_generation_prompt=True, tokenize=False
+                [in_parts(message) if sees else message],
+                add_generation_prompt=True,
+                tokenize=False,
+                **trace.template_args,
             )
             bos = self._tokenizer.bos_token
             options["add_special_tokens"] = sees and not (bos and text.startswith(bos))

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from edgewise_core.backend import Model
-from edgewise_core.generation.answer import Answer
+from edgewise_core.generation.answer import Answer, Options
 from edgewise_core.generation.prompts import Prompt
 from edgewise_et_eval.engine.callee import CalleeEngine
 from edgewise_et_eval.generation.values import KEPT_ROWS, Seen, Trace
 
 
-def trace(model: Model, prompt: Prompt, chat: bool, answer: Answer) -> Trace:
+def trace(model: Model, prompt: Prompt, options: Options, answer: Answer) -> Trace:
     callee, tokens = cast(CalleeEngine, model.engine).callee, answer.tokens[: KEPT_ROWS.answer]
     embeddings, seen = None, []
     if embedder := callee.embedder:
@@ -31,7 +31,8 @@ def trace(model: Model, prompt: Prompt, chat: bool, answer: Answer) -> Trace:
     assert answer.logits is not None
     return Trace(
         text=prompt.text(None, None),
-        chat=chat,
+        chat=not options.raw,
+        template_args=options.chat_template_args,
         prompt=answer.prompt_tokens,
         answer=tokens,
         seen=seen,

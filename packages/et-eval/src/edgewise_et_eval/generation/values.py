@@ -1,8 +1,8 @@
 """What goes to the workers and comes back. Nothing here imports torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Trace:
 
     text: str
     chat: bool
+    template_args: Mapping[str, Any]
     prompt: list[int]
     """The rows of pictures are negative."""
     answer: list[int]

@@ -94,7 +94,7 @@ def _embedder(file: PteFile, sight: Sight) -> Embedder:
             shape=shape,
             dtype=dtype,
             rows=math.prod(file.output_shape(name)[:-1]),
-            load=functools.partial(file.load_method, name),
+            load=functools.cache(functools.partial(file.load_method, name)),
         )
     widest = file.inputs(_TABLE)[0][0][-1]
     return Embedder(functools.partial(file.run, _TABLE), widest, encoder, sight)

@@ -9,7 +9,8 @@ from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Engine
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.generation.sampling import Sampling
-from edgewise_core.generation.sequence import Decoding, generate
+from edgewise_core.generation.sequence import Decoding, Request
+from edgewise_core.generation.steps import complete
 from edgewise_core.tokenizer_files import FileTokenizer
 from edgewise_et_eval.engine.device_tokenizer import encode, load_native
 from edgewise_et_eval.pte.runtime import native_log
@@ -49,7 +50,10 @@ class RunnerLoop:
                 "The runner's Python bindings cannot carry some of these generations, so those "
                 "ran on the same file through the module API."
             )
-            list(generate(cursor := Cursor(self._engine), prompt, state))
+            rules = {name: getattr(state, name) for name in ("stop_ids", "stop_strings", "sampler")}
+            request, cursor = Request(prompt, state.budget, **rules), Cursor(self._engine)
+            for token in complete(cursor, request, self._tokenizer).tokens:
+                state.push(token)
             return state.text, self._tokens_run + cursor.tokens_run
         return text, self._tokens_run
 

@@ -7,6 +7,7 @@ import importlib.util
 import io
 import re
 import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ def native() -> Any:
     The Python modules that upstream loads these through import its whole compiler and torch's,
     which takes several times as long as torch itself.
     """
+    if sys.platform == "win32":  # it adds the folder of the DLLs that the bindings need
+        importlib.import_module("executorch.extension.pybindings.portable_lib")
     names = [f"executorch.extension.pybindings.{name}" for name in ("_C", "_portable_lib")]
     bindings = importlib.import_module(next(filter(importlib.util.find_spec, names)))
     root = Path(str(bindings.__file__)).parents[2]
