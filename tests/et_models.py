@@ -12,7 +12,10 @@ from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.extension.llm.export.config.llm_config import LlmConfig
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, CLIPImageProcessorPil
 
-from edgewise_et_eval.export.write import export
+from edgewise_core.source.record import Record, SourceName
+from edgewise_core.tokenizer_files import load_tokenizer, tokenizer_files
+from edgewise_et_eval.export.recipe import recipe_for
+from edgewise_et_eval.export.write import copy_tokenizer, write_file
 from edgewise_et_eval.pre_export.huggingface import convert
 from tiny_models import reference_logits, save_tiny_model
 from tiny_vision_models import SIDE, save_llava, save_smolvlm
@@ -33,6 +36,17 @@ UPSTREAM = {
 
 def reference(folder):
     return reference_logits(AutoModelForCausalLM.from_pretrained(folder))
+
+
+def export(folder, path, *, max_length, quantised=None, **choices):
+    """et-export less its proof, calibration and final run, which take most of its time."""
+    source = convert(folder, max_length)
+    path.parent.mkdir(exist_ok=True)
+    recipe = recipe_for(source.structure, load_tokenizer(folder), **choices)
+    write_file(source, recipe, quantised, path)
+    copy_tokenizer(tokenizer_files(folder), path)
+    Record(SourceName(str(folder))).write(path)
+    return path
 
 
 def write_pte(path, module, example, shapes=None, external=False, **metadata):
@@ -171,7 +185,7 @@ class Models:
     @functools.cached_property
     def ours(self):
         path = self.root / "ours" / "model.pte"
-        export(str(self.deep_source), path, quantize="none", max_length=CONTEXT, max_call=16)
+        export(self.deep_source, path, quantize="none", max_length=CONTEXT, max_call=16)
         return path
 
     @functools.cached_property
@@ -185,12 +199,12 @@ class Models:
     @functools.cached_property
     def llava(self):
         path = self.root / "llava" / "model.pte"
-        export(str(self.llava_source), path, quantize="none", max_length=VISION_CONTEXT)
+        export(self.llava_source, path, quantize="none", max_length=VISION_CONTEXT)
         return path
 
     @functools.cached_property
     def smolvlm(self):
         """Quantised."""
         path = self.root / "smolvlm" / "model.pte"
-        export(str(self.smolvlm_source), path, max_length=VISION_CONTEXT, max_call=12)
+        export(self.smolvlm_source, path, max_length=VISION_CONTEXT, max_call=12)
         return path

@@ -207,6 +207,13 @@ REFUSED["mnn-export"] = {
 REFUSED["xpu-convert, native"] = REFUSED["xpu-convert, OpenVINO"] = dict.fromkeys(
     ["gemma2", "lfm2", "gpt2"], "use optimum-intel"
 )
+REFUSED["et-export"] = {
+    "qwen3-moe": "use mnn-export",
+    "gemma2": "use Gemma 3",
+    "lfm2": "use mnn-export",
+    "gpt2": "use a later family",
+    "moonlight": "use xpu-convert",
+}
 
 
 def works(column):

@@ -55,6 +55,7 @@ def test_eager_matches_transformers(models, flags):
         ("mistral", {}),
         ("qwen2", {}),
         ("qwen3", {"head_dim": 32}),
+        ("phi3", {"partial_rotary_factor": 0.75}),
         ("smollm3", {"no_rope_layers": [1, 0]}),
     ],
 )
@@ -73,6 +74,7 @@ def test_each_architecture(models, tmp_path, model_type, settings):
     ("model_type", "settings", "words"),
     [
         ("gemma", {}, "of type gemma"),
+        ("granite", {"logits_scaling": 8.0}, "multipliers.*et-export"),
         ("llama", {"mlp_bias": True}, "biases in its MLP"),
         ("llama", {"hidden_act": "gelu"}, "activation gelu"),
         ("mistral", {"sliding_window": 16}, "--max-length 16"),

@@ -1,6 +1,8 @@
 """The et-export command."""
 
 import logging
+import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import click
 
 from edgewise_core.system.command import Command, notice
 from edgewise_core.workers.process import native_output
+from edgewise_quant.options import Effort, export_options
 
 
 @click.command(cls=Command)
@@ -23,13 +26,18 @@ from edgewise_core.workers.process import native_output
 )
 @click.option(
     "--quantize",
-    type=click.Choice(["8da4w", "none"], case_sensitive=False),
+    type=click.Choice(["8da4w", "8da8w", "none"], case_sensitive=False),
     default="8da4w",
     show_default=True,
-    help="8-bit dynamic activations and 4-bit weights, or float32.",
+    help="8-bit dynamic activations with 4-bit or 8-bit weights, or float32.",
 )
 @click.option("-G", "--group-size", type=int, help="Weights to a scale.  [default: 32]")
-@click.option("--quantize-embedding", is_flag=True, help="Store the embedding table in 8 bits.")
+@click.option(
+    "--quantize-embedding/--no-quantize-embedding",
+    default=None,
+    help="Store the embedding table in 8 bits.  [default: unless --quantize is none]",
+)
+@export_options
 @click.option(
     "--max-length",
     type=click.IntRange(8),
@@ -52,14 +60,18 @@ from edgewise_core.workers.process import native_output
 def et_export(model: str, output: Path, force: bool, **options: Any) -> None:
     """Export MODEL, a Hugging Face id or folder, to an XNNPACK .pte file.
 
-    It takes Llama, Mistral, SmolLM, Qwen2 and Qwen3 models, and with pictures LLaVA and SmolVLM.
+    It takes Llama, Mistral, SmolLM, Qwen2, Qwen3, Gemma 3, Phi-4-mini and Granite models, and
+    with pictures LLaVA and SmolVLM. The file is run against MODEL, and kept only if it works.
     """
     if output.suffix.lower() != ".pte":
         raise click.UsageError(f"The output is {output}; give a name that ends in .pte.")
     if output.exists() and not force:
         raise click.UsageError(f"{output} exists. Give another name, or --force to replace it.")
-    if options["quantize"] == "none" and options["group_size"] is not None:
-        raise click.UsageError("--group-size has no meaning with --quantize none.")
+    if options["quantize"] != "8da4w" and options["group_size"] is not None:
+        raise click.UsageError(
+            f"--group-size has no meaning with --quantize {options['quantize']}."
+        )
+    effort = Effort(*map(options.pop, ("effort", "max_mb", "calibration")))
     # The export libraries log hundreds of lines that are meant for their own developers.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -70,4 +82,14 @@ def et_export(model: str, output: Path, force: bool, **options: Any) -> None:
         from edgewise_et_eval.export.write import export
     transformers.logging.disable_progress_bar()
 
-    export(model, output, tell=notice, **options)
+    export(model, output, effort=effort, notify=notice, **options)
+
+
+def main() -> None:
+    """Skips Python's teardown, in which the compilers that torch loads print pages about leaks."""
+    try:
+        et_export()
+    except SystemExit as end:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(int(end.code or 0))

@@ -1,123 +1,135 @@
-"""The whole export: convert, lower, check, and write the file with its tokenizer."""
+"""The whole export: prove, calibrate, lower, check, and publish the file with its tokenizer."""
 
 import filecmp
 import shutil
-from collections.abc import Callable
+from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.backend import Backend
+from edgewise_core.engine import Engine
+from edgewise_core.errors import Notify
+from edgewise_core.source.checkpoint import Checkpoint
+from edgewise_core.source.proof import LENGTH, prove
+from edgewise_core.source.record import Record
 from edgewise_core.system.files import staged
-from edgewise_core.system.hub import model_folder, source_name
 from edgewise_core.tokenizer import check_size
 from edgewise_core.tokenizer_files import VOCABULARY_FILES, load_tokenizer, tokenizer_files
 from edgewise_core.tokenizer_files.config import CONFIG_FILES
+from edgewise_et_eval.backends import open_file
 from edgewise_et_eval.engine.embedder import Sight
 from edgewise_et_eval.engine.preprocessing import read_preprocessor
-from edgewise_et_eval.engine.probes import prove
 from edgewise_et_eval.engine.vocabulary import own_tokenizer_folder
-from edgewise_et_eval.export.lower import Recipe, lower, step_count
-from edgewise_et_eval.export.record import write_record
+from edgewise_et_eval.export.lower import lower, step_count
+from edgewise_et_eval.export.recipe import Recipe, recipe_for, target_for
 from edgewise_et_eval.pre_export.huggingface import Converted, convert
+from edgewise_et_eval.pre_export.structure import CURE, describe
 from edgewise_et_eval.pte.methods import engine_of
-from edgewise_et_eval.pte.runtime import PLAIN_CACHE, PteFile
+from edgewise_et_eval.pte.runtime import PteFile
+from edgewise_quant import TABLE, Effort, Outcome, Quantised, publish
 
 
 def export(
     model: str,
     output: Path,
     *,
-    quantize: str = "8da4w",
-    group_size: int | None = None,
-    quantize_embedding: bool = False,
+    effort: Effort | None = None,
     max_length: int | None = None,
-    max_call: int | None = None,
-    logits: str = "all",
-    tell: Callable[[str], None] = lambda _: None,
-) -> None:
-    folder = model_folder(model)
-    source = convert(folder, max_length)
+    notify: Notify = lambda _: None,
+    **choices: Any,
+) -> Outcome:
+    """`choices` are those of `recipe_for`."""
+    checkpoint = Checkpoint.find(model)
+    folder, shape = checkpoint.folder, describe(checkpoint, max_length)
     tokenizer = load_tokenizer(folder)
-    check_size(tokenizer, source.params["vocab_size"], f"Put the right one in {folder}.")
-    if source.encoder:
+    check_size(tokenizer, shape.config.vocab_size, f"Put the right one in {folder}.")
+    if shape.sees:
         read_preprocessor(folder)  # a file that could be shown no picture is not worth the wait
-    group_size = None if quantize == "none" else _group_size(source, group_size)
-    # torch.export cannot make a call as long as the cache.
-    max_call = min(max_call or source.length, source.length - 1)
-    metadata = {
-        # The C++ runner cuts a prompt into calls of this length, so it must be the true bound.
-        "get_max_seq_len": max_call,
-        "get_max_context_len": source.length,
-        "get_n_layers": source.params["n_layers"],
-        "get_vocab_size": source.params["vocab_size"],
-        "get_bos_id": tokenizer.bos_id,
-        "get_eos_ids": sorted(tokenizer.stop_ids) or None,
-        "use_kv_cache": True,
-        "use_sdpa_with_kv_cache": True,
-        "enable_dynamic_shape": True,
-        PLAIN_CACHE: True,
+    recipe = recipe_for(shape, tokenizer, **choices)
+    checkpoint.files()  # fetches the weights
+    name = checkpoint.source
+    target = target_for(shape, recipe, _encoder_bytes(convert(folder, max_length)))
+    prove_structure(checkpoint)
+
+    def write(path: Path, quantised: Quantised | None) -> Backend:
+        source = convert(quantised.folder if quantised else folder, max_length)
+        write_file(source, recipe, quantised, path)
+        return open_file(path, tokenizer=folder)
+
+    outcome = publish(checkpoint, output, write, target, effort or Effort(), notify=notify)
+    beside = copy_tokenizer(tokenizer_files(folder), output)
+    fields = {
+        "quantize": f"8da{recipe.linear.bits}w" if recipe.linear else "none",
+        "group_size": (recipe.linear and recipe.linear.group) or None,
+        "quantize_embedding": bool(recipe.table),
+        "effort": outcome.effort,
+        "kl": outcome.kl,
+        "quantisation": outcome.record,
     }
-    recipe = Recipe(
-        group_size=group_size,
-        quantize_embedding=quantize_embedding,
-        max_call=max_call,
-        all_rows=logits == "all",
-        metadata={name: value for name, value in metadata.items() if value is not None},
-    )
+    Record(name, fields).write(output)
+    notify(_weights_in_words(recipe, outcome, shape.sees))
+    notify(f"Wrote {output} (context {shape.length}); its tokenizer is in {beside}.")
+    return outcome
+
+
+def write_file(source: Converted, recipe: Recipe, quantised: Quantised | None, path: Path) -> None:
+    """The bare .pte file, unproved and unchecked."""
     form = "{desc:20} {bar} {n}/{total} [{elapsed}]"
-    with (
-        staged(output) as path,
-        tqdm(total=step_count(source), bar_format=form, leave=False, disable=None) as bar,
-    ):
+    with tqdm(total=step_count(source), bar_format=form, leave=False, disable=None) as bar:
 
         def step(name: str) -> None:
             bar.update()
             bar.set_description_str(name)
 
         with path.open("wb") as file:
-            lower(source, recipe, step).write_to_file(file)
-        prove(engine_of(PteFile(path), None, Sight(folder=folder)))
-    beside = _copy_tokenizer(tokenizer_files(folder), output)
-    settings = {"group_size": group_size, "quantize_embedding": quantize_embedding}
-    write_record(output, source=source_name(model), quantize=quantize, **settings)
-    tell(_weights_in_words(source, recipe))
-    size = output.stat().st_size / 1e6
-    tell(f"Wrote {output} ({size:.0f} MB, context {source.length}); its tokenizer is in {beside}.")
+            lower(source, recipe, quantised, step).write_to_file(file)
 
 
-def _weights_in_words(source: Converted, recipe: Recipe) -> str:
+def prove_structure(checkpoint: Checkpoint) -> None:
+    prove(
+        checkpoint.config,
+        _twin_engine,
+        exporter="et-export",
+        cure=CURE,
+        packages=["edgewise_et_eval"],
+        libraries=["executorch"],
+    )
+
+
+def _twin_engine(folder: Path, output: Path) -> Engine:
+    source = convert(folder, min(LENGTH, describe(Checkpoint.find(folder), None).length))
+    recipe = recipe_for(source.structure, load_tokenizer(folder), quantize="none")
+    write_file(source, recipe, None, output)
+    return engine_of(PteFile(output), None, Sight(folder=folder))
+
+
+def _encoder_bytes(source: Converted) -> int:
+    """With its linear layers at 8 bits. Their scales and the program take a little more."""
+    if source.encoder is None:
+        return 0
+    stem = source.encoder.stem
+    floats = sum(tensor.numel() for tensor in [*stem.parameters(), *stem.buffers()])
+    rest = [*source.encoder.blocks.parameters(), *source.encoder.top.parameters()]
+    return int(4 * floats + 1.02 * sum(w.numel() * (1 if w.ndim == 2 else 4) for w in rest))
+
+
+def _weights_in_words(recipe: Recipe, outcome: Outcome, sees: bool) -> str:
     kinds = []
-    if recipe.group_size:
-        kinds.append(f"4-bit in the decoder's linear layers, in groups of {recipe.group_size}")
-        kinds += ["8-bit in the image encoder's"] * bool(source.encoder)
-    kinds += ["8-bit in the embedding table"] * recipe.quantize_embedding
-    text = f"Weights are {'; '.join([*kinds, 'float32 elsewhere' if kinds else 'all float32'])}."
-    if recipe.group_size and not recipe.quantize_embedding:
-        spared = 3 * source.weights["tok_embeddings.weight"].numel() / 1e6
-        text += f" --quantize-embedding would save {spared:.0f} MB."
-    return text
+    if linear := recipe.linear:
+        groups = f", in groups of {linear.group}" * bool(linear.group)
+        kinds.append(f"{linear.bits}-bit in the decoder's linear layers{groups}")
+        chosen = outcome.record["bits"] if outcome.record else {}
+        counts = Counter(bits for name, bits in chosen.items() if name != TABLE)
+        if linear.bits == 4 and counts[8]:
+            kinds.append(f"8-bit in {counts[8]} of those {counts.total()}")
+        kinds += ["8-bit in the image encoder's"] * sees
+    kinds += ["8-bit in the embedding table"] * bool(recipe.table)
+    return f"Weights are {'; '.join([*kinds, 'float32 elsewhere' if kinds else 'all float32'])}."
 
 
-def _group_size(source: Converted, asked: int | None) -> int:
-    """Upstream skips in silence each layer whose width the group does not divide."""
-    widths = sorted({weight.shape[1] for weight in source.weights.values() if weight.ndim == 2})
-    # XNNPACK takes multiples of 32. The smallest loses the least.
-    fitting = [size for size in range(32, widths[0] + 1, 32) if not any(w % size for w in widths)]
-    if not fitting:
-        raise ModelError(
-            f"The model's layers are {widths} wide, and 4-bit weights need multiples of 32. "
-            "Use --quantize none."
-        )
-    if asked is not None and asked not in fitting:
-        raise UsageError(
-            f"Groups of {asked} do not fit layers that are {widths} wide. "
-            f"Use one of {fitting} for --group-size."
-        )
-    return asked or fitting[0]
-
-
-def _copy_tokenizer(files: list[Path], output: Path) -> Path:
+def copy_tokenizer(files: list[Path], output: Path) -> Path:
     """Beside the output, or in a folder of its own if another model's files are there."""
     ours = {file.name: file for file in files}
     present = [

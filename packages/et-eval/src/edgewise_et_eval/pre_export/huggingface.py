@@ -1,18 +1,18 @@
-"""A Hugging Face model, in the terms of ExecuTorch's own transformer."""
+"""A Hugging Face model's weights, by the names of ExecuTorch's own transformer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from edgewise_core.errors import ModelError, UsageError
-from edgewise_core.system.files import read_json_object
-from edgewise_core.vision import gallery
+from edgewise_core.errors import ModelError, reason
+from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_et_eval.pre_export.image_encoder import ImageEncoder
+from edgewise_et_eval.pre_export.structure import Block, Structure, describe
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-DEFAULT_LENGTH = 2048
 _NAMES = {
     "embed_tokens": "tok_embeddings",
     "lm_head": "output",
@@ -26,112 +26,86 @@ _NAMES = {
     "down_proj": "w2",
     "up_proj": "w3",
 }
+_POST_NORM_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffn_norm",
+}
 
 
 @dataclass(frozen=True)
 class Converted:
-    params: dict[str, Any]
-    """For ModelArgs, as in a params.json."""
+    structure: Structure
     weights: dict[str, torch.Tensor]
-    length: int
-    rope: tuple[torch.Tensor, torch.Tensor]
-    """transformers' own [length, head_dim] cosines and sines, so that any scaling carries over."""
-    unrotated: frozenset[int]
-    """The layers without rotary embeddings."""
+    origins: dict[str, tuple[str, slice]]
+    """For each weight, its module in transformers' text model, and which of that one's rows."""
+    angles: dict[str | None, tuple[torch.Tensor, torch.Tensor]]
+    """For each of `structure.ropes`, transformers' own [length, rotary_dim] cosines and sines, so
+    that any scaling carries over."""
     encoder: ImageEncoder | None
 
-    def set_rope(self, model: Any) -> None:
-        tables = (table.to(model.rope.freqs_cos.dtype) for table in self.rope)
-        model.rope.freqs_cos, model.rope.freqs_sin = tables
+    @property
+    def params(self) -> dict[str, Any]:
+        """For ModelArgs, as in a params.json."""
+        block = self.structure.block
+        same = ("dim", "hidden_dim", "n_heads", "n_kv_heads", "head_dim", "norm_eps")
+        return {name: getattr(block, name) for name in same} | {
+            "n_layers": len(self.structure.ropes),
+            "vocab_size": self.structure.config.vocab_size,
+            "use_hf_rope": True,
+            "attention_qkv_bias": block.qkv_bias,
+            "use_qk_norm": block.qk_norm,
+            "qk_norm_before_rope": True,
+        }
 
 
 def convert(folder: Path, length: int | None) -> Converted:
-    """`length` is the context; by default DEFAULT_LENGTH, or the model's own if that is less."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    whole = _read_config(folder)
-    config, sees = whole.get_text_config(), whole.model_type in gallery.MODEL_TYPES
-    _check_type(config.model_type)
-    longest = config.max_position_embeddings
-    length = length or min(longest, DEFAULT_LENGTH)
-    if length > longest:
-        raise UsageError(f"The length is {length}, but the model's own limit is {longest}.")
-    _check_supported(whole, length)
+    checkpoint = Checkpoint.find(folder)
+    structure = describe(checkpoint, length)
+    checkpoint.files()  # refuses adapters and pickles
     try:
         model, report = (
-            AutoModelForImageTextToText if sees else AutoModelForCausalLM
+            AutoModelForImageTextToText if structure.sees else AutoModelForCausalLM
         ).from_pretrained(folder, dtype="auto", use_safetensors=True, output_loading_info=True)
     except Exception as error:  # safetensors' errors have no other base
         raise ModelError(
-            f"Cannot load the safetensors weights in {folder} ({error}). Download them again."
+            f"Cannot load the safetensors weights in {folder} ({reason(error)}). Download them "
+            "again."
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{folder} lacks {len(missing)} weights, such as {missing[0]}.")
-    decoder = model.get_decoder()
-    weights = {
-        ".".join(_NAMES.get(part, part) for part in name.split(".")): tensor
-        for name, tensor in (
-            decoder.state_dict() | {"lm_head.weight": model.lm_head.weight.data}
-        ).items()
+    decoder, block = model.get_decoder(), structure.block
+    names = _NAMES | (_POST_NORM_NAMES if block.post_norms else {})
+    weights, origins = {}, {}
+    tensors = decoder.state_dict(prefix="model.") | {"lm_head.weight": model.lm_head.weight.data}
+    for name, tensor in tensors.items():
+        if structure.config.model_type == "gemma3_text" and "norm" in name:
+            tensor = tensor.float() + 1
+        for part, rows in _unfused(name.removeprefix("model."), block):
+            ours = ".".join(names.get(word, word) for word in part.split("."))
+            weights[ours], origins[ours] = tensor[rows], (name.rpartition(".")[0], rows)
+
+    shape = structure.length, block.rotary_dim
+    angles: dict[str | None, Any] = {None: (torch.ones(shape), torch.zeros(shape))}
+    for kind in set(structure.ropes) - {None}:
+        inputs = torch.zeros(1), torch.arange(structure.length)[None], *filter(None, [kind])
+        cos, sin = decoder.rotary_emb(*inputs)
+        angles[kind] = cos[0], sin[0]
+    encoder = ImageEncoder(model.model) if structure.sees else None
+    return Converted(structure, weights, origins, angles, encoder)
+
+
+def _unfused(name: str, block: Block) -> Iterator[tuple[str, slice]]:
+    queries, keys = block.n_heads * block.head_dim, block.n_kv_heads * block.head_dim
+    fused = {
+        "qkv_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
+        "gate_up_proj": {"gate_proj": block.hidden_dim, "up_proj": block.hidden_dim},
     }
-    cos, sin = decoder.rotary_emb(torch.zeros(1), torch.arange(length)[None])
-    params = {
-        "dim": config.hidden_size,
-        "hidden_dim": config.intermediate_size,
-        "n_layers": config.num_hidden_layers,
-        "n_heads": config.num_attention_heads,
-        "n_kv_heads": config.num_key_value_heads,
-        "head_dim": cos.shape[-1],
-        "vocab_size": config.vocab_size,
-        "norm_eps": config.rms_norm_eps,
-        "use_hf_rope": True,
-        "attention_qkv_bias": "layers.0.attention.wq.bias" in weights,
-        "use_qk_norm": "layers.0.attention.q_norm_fn.weight" in weights,
-        "qk_norm_before_rope": True,
-    }
-    # In SmolLM3's `no_rope_layers`, 1 means that the layer does rotate.
-    rotates = getattr(config, "no_rope_layers", [])
-    unrotated = frozenset(index for index, flag in enumerate(rotates) if not flag)
-    encoder = ImageEncoder(model.model) if sees else None
-    return Converted(params, weights, length, (cos[0], sin[0]), unrotated, encoder)
-
-
-def _read_config(folder: Path) -> Any:
-    from transformers import AutoConfig
-
-    _check_type(read_json_object(folder / "config.json").get("model_type"), gallery.MODEL_TYPES)
-    try:
-        return AutoConfig.from_pretrained(folder)
-    except Exception as error:  # each field's validator raises its own kind
-        raise ModelError(f"{folder / 'config.json'} is not valid: {error}") from error
-
-
-def _check_type(model_type: object, others: tuple[str, ...] = ()) -> None:
-    if model_type not in MODEL_TYPES + others:
-        raise ModelError(
-            f"The model is of type {model_type}, and these can be converted: "
-            f"{', '.join(MODEL_TYPES + others)}. Export it with ExecuTorch's own tools, and give "
-            "et-eval the .pte file."
-        )
-
-
-def _check_supported(whole: Any, length: int) -> None:
-    """Refuse whatever ExecuTorch's transformer would leave out in silence."""
-    config = whole.get_text_config()
-    rope_type = config.rope_parameters.get("rope_type", "default")
-    window = getattr(config, "sliding_window", None) or length
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if slides and window < length:
-        raise UsageError(f"The model's sliding window is {window}: give --max-length {window}.")
-    for feature, present in {
-        f"the activation {config.hidden_act}": config.hidden_act != "silu",
-        f"{rope_type} RoPE": rope_type not in ("default", "linear", "llama3", "yarn"),
-        "biases in its MLP": getattr(config, "mlp_bias", False),
-        "a bias in its attention output": getattr(config, "attention_bias", False),
-        "weights that are quantised already": getattr(whole, "quantization_config", None),
-    }.items():
-        if present:
-            raise ModelError(
-                f"The model has {feature}, which ExecuTorch's transformer cannot take. Export it "
-                "with optimum-executorch, and give et-eval the .pte file."
-            )
+    module = name.split(".")[-2]
+    if parts := fused.get(module):
+        for part, ends in zip(parts, pairwise([0, *accumulate(parts.values())]), strict=True):
+            yield name.replace(module, part), slice(*ends)
+    else:
+        yield name, slice(None)

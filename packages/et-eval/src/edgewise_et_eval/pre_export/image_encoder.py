@@ -47,7 +47,7 @@ class Block(nn.Module):  # type: ignore[misc]
         mixed = torch.bmm(weights, values.permute(1, 0, 2)).permute(1, 0, 2).reshape(count, width)
         hidden = hidden + attention.out_proj(mixed)
         inner = mlp.fc1(self.layer.layer_norm2(hidden))
-        return hidden + mlp.fc2(_tanh_gelu(inner) if self.tanh_gelu else mlp.activation_fn(inner))
+        return hidden + mlp.fc2(tanh_gelu(inner) if self.tanh_gelu else mlp.activation_fn(inner))
 
 
 class Top(nn.Module):  # type: ignore[misc]
@@ -94,7 +94,7 @@ def to_8_bits(module: nn.Module) -> nn.Module:
     return module
 
 
-def _tanh_gelu(x: Tensor) -> Tensor:
+def tanh_gelu(x: Tensor) -> Tensor:
     # ExecuTorch 1.4's XNNPACK backend would put the exact GELU in place of this one.
     slope = 2 * math.sqrt(2 / math.pi)
     return x * torch.sigmoid(x * (x * x * (0.044715 * slope) + slope))

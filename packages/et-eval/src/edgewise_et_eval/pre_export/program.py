@@ -17,7 +17,7 @@ from edgewise_et_eval.engine.embedder import Embedder
 from edgewise_et_eval.engine.probes import prove
 from edgewise_et_eval.engine.vocabulary import fit
 from edgewise_et_eval.pre_export.expansion import expand_weights
-from edgewise_et_eval.pre_export.huggingface import DEFAULT_LENGTH
+from edgewise_et_eval.pre_export.structure import DEFAULT_LENGTH
 
 
 def choose_device(asked: str, *, cpu_kernels: bool) -> str:

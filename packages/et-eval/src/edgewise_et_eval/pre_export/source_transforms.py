@@ -12,8 +12,9 @@ from executorch.extension.llm.export.config.llm_config import LlmConfig
 
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.system.files import read_json_object
-from edgewise_et_eval.pre_export.huggingface import DEFAULT_LENGTH, Converted, convert
+from edgewise_et_eval.pre_export.huggingface import Converted, convert
 from edgewise_et_eval.pre_export.image_encoder import ImageEncoder
+from edgewise_et_eval.pre_export.structure import DEFAULT_LENGTH
 
 
 def parse_flags(flags: Sequence[str], file_flags: Mapping[str, Path], tokenizer: Path) -> Any:
@@ -47,7 +48,12 @@ def prepare(
             checkpoint.symlink_to(path)
     else:
         source = convert(path, length)
-        values, weights, length = source.params, source.weights, source.length
+        if feature := source.structure.beyond_upstream():
+            raise ModelError(
+                f"The model has {feature}, which ExecuTorch's eager transformer lacks. Export it "
+                "with et-export, and give the .pte file."
+            )
+        values, weights, length = source.params, source.weights, source.structure.length
         torch.save(weights, checkpoint)
     params.write_text(json.dumps(values), encoding="utf-8")
     args.checkpoint, args.params = str(checkpoint), str(params)
@@ -56,9 +62,12 @@ def prepare(
     config = LlmConfig.from_args(args)
     manager = export_llama_lib._prepare_for_llama_export(config)
     if source:
-        source.set_rope(manager.model)
-        for index in source.unrotated:
-            manager.model.layers[index].attention.rope = _NoRotation()
+        rope = manager.model.rope
+        for layer, kind in zip(manager.model.layers, source.structure.ropes, strict=True):
+            if kind is None:
+                layer.attention.rope = _NoRotation()
+            else:
+                rope.freqs_cos, rope.freqs_sin = (t.to(rope.freqs_cos) for t in source.angles[kind])
     return manager, config, list(weights), source.encoder if source else None
 
 
