@@ -14,6 +14,7 @@ import edgewise_core
 from edgewise_core.backend import Opening
 from edgewise_core.errors import UsageError
 from edgewise_core.testing import all_logits, check_engine
+from edgewise_core.workers.cluster import moved, root_of
 from edgewise_xpu_gen.backend import opener
 from tiny_models import reference_logits
 from xpu_models import edit_json, write
@@ -130,3 +131,26 @@ def test_an_unquantised_folder_gives_the_scores_of_lm_eval(real_unquantised, eng
 def real_unquantised(tmp_path_factory):
     folder = tmp_path_factory.mktemp("real")
     return write("HuggingFaceTB/SmolLM2-135M-Instruct", folder / "32", bits=32)
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "converted", "export", "vision"])
+def test_a_node_needs_only_the_backends_files(kind, checkpoint, converted, tmp_path):
+    """As Ray copies them."""
+    backend = {
+        "checkpoint": lambda: opened(checkpoint("llama")[0], engine="openvino"),
+        "converted": lambda: opened(converted("llama", 4), engine="openvino"),
+        "export": lambda: opened(EXPORT),
+        "vision": lambda: opened(FIXTURES / "optimum-qwen3-vl", tokenizer=EXPORT),
+    }[kind]()
+    root = root_of(backend)
+    for file in backend.files():
+        (copy := tmp_path / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    there = moved(backend, root, tmp_path)
+    assert all(file.is_relative_to(tmp_path) for file in there.files())
+    here, there = (one.load(1) for one in (backend, there))
+    assert (here.tokenizer.stop_ids, here.tokenizer.chat) == (
+        there.tokenizer.stop_ids,
+        there.tokenizer.chat,
+    )
+    assert (all_logits(here.engine, [5, 6, 7]) == all_logits(there.engine, [5, 6, 7])).all()
