@@ -79,3 +79,7 @@ def test_gemma_3_with_an_image_encoder_gives_its_text_model(export, tmp_path):
     assert_true_to(source, export(source, tmp_path / "mnn", bits=16, notify=said.append))
     assert "Only the text model" in said[0]
     assert json.loads((tmp_path / "mnn/config.json").read_text())["precision"] == "normal"
+    engine = MnnBackend(export(source, tmp_path / "8", bits=8, effort="quick")).load(1).engine
+    tokens = probe_tokens(engine.facts, 32, seed=1)
+    want = all_logits(MnnBackend(tmp_path / "mnn").load(1).engine, tokens)
+    assert np.abs(all_logits(engine, tokens) - want).mean() < 0.05 * want.std()

@@ -70,6 +70,9 @@ def test_a_split_lora(upstream, source, tmp_path):
         check_engine(model.engine, reference_logits(right), atol=2e-3)
         assert words in model.notices[0]
         assert backend.source == recorded
+    shutil.copy(FIXTURE / "llm.mnn", folder / "other.mnn")
+    with pytest.raises(ModelError, match=r"other\.mnn\.weight is missing"):
+        MnnBackend(folder / "other.mnn").load(1)
 
 
 @pytest.mark.parametrize(("name", "bits"), [("qwen3-moe", 4), ("gemma3", 8), ("lfm2", 16)])

@@ -8,7 +8,7 @@ import numpy as np
 
 from edgewise_core import tokenizer as tokenizers
 from edgewise_core.backend import Model
-from edgewise_core.errors import EdgewiseError
+from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
 from edgewise_core.system.files import check_length
 from edgewise_core.workers.process import native_output
@@ -30,6 +30,7 @@ def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model
     check_length(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
     kind, where = folder.config.get("model_type", ""), folder.base / EXPORT_ARGS
     check_runnable(folder.export_args, kind, where, MNN.version(), platform.machine())
+    adapter = _adapter_notice(folder)
     read_header(folder)
     check_layout(folder)
     device = folder.settings["backend_type"]
@@ -47,7 +48,7 @@ def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model
         for path in (*folder.config_files, folder.file("context_file"))
         if path.is_file() and not mnn_can_read(path)
     ]
-    notices += filter(None, [tokenizer.notice, _adapter_notice(folder)])
+    notices += filter(None, [tokenizer.notice, adapter])
     if share and (shortfall := _allow_sharing(engine, folder, embeddings, threads, tree)):
         notices.append(shortfall)
     return Model(
@@ -74,6 +75,11 @@ def _arithmetic(folder: ModelFolder, engine: MnnEngine) -> dict[str, str]:
 def _adapter_notice(folder: ModelFolder) -> str | None:
     graph, adapters = folder.file("llm_model"), folder.adapters
     if graph in adapters:
+        if weight_bytes(graph) != weight_bytes(folder.file("llm_weight").with_suffix("")):
+            raise ModelError(
+                f"{graph}.weight is missing, and {graph.name} is no LoRA of the model beside it. "
+                "Copy or export the model again."
+            )
         return f"Running the LoRA {graph.name} on the weights of {folder.file('llm_weight').name}."
     if adapters:
         return f"Running the base model, {graph.name}. For its LoRA, name {adapters[0]}."
