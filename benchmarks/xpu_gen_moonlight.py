@@ -73,7 +73,18 @@ def write_checkpoint(folder, layers):
 def prepare(args):
     source, target = args.folder / "source", args.folder / "converted"
     write_checkpoint(source, args.layers)
-    run = run_command([SCRIPTS / "xpu-convert", source, "-o", target, "--threads", args.threads])
+    run = run_command(
+        [
+            SCRIPTS / "xpu-convert",
+            source,
+            "-o",
+            target,
+            "--effort",
+            "none",
+            "--threads",
+            args.threads,
+        ]
+    )
     sizes = [sum(f.stat().st_size for f in folder.iterdir()) / 1e9 for folder in (source, target)]
     print(f"{args.layers} layers: {sizes[0]:.1f} GB to {sizes[1]:.1f} GB", end=" ")
     print(f"in {run.seconds:.0f} s, peak {run.peak_mb:.0f} MB")

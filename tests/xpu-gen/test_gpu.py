@@ -87,6 +87,12 @@ def test_the_trial_tells_rounding_from_garbage_and_survives_a_crash(converted, t
         gpu.check_answers(crashing, exact, "", print, retry=True)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+def test_absurd_logits_are_blamed_on_the_gpu(value, monkeypatch):
+    monkeypatch.setattr(gpu, "_in_worker", lambda rows: np.full((8, 5), rows, np.float32))
+    assert "absurdly large" in gpu._trial(value, 0)
+
+
 @pytest.mark.parametrize("name", ["llama", "moonlight"])
 def test_a_gpus_graph_and_padding_change_no_logits(name, converted, monkeypatch):
     def engine():

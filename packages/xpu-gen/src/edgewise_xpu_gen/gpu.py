@@ -10,7 +10,7 @@ from edgewise_core.backend import Backend
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Logits
 from edgewise_core.errors import EdgewiseError, ModelError, Notify
-from edgewise_core.logits import kl_divergence
+from edgewise_core.logits import check_row, kl_divergence
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import cache_folder, staged
 from edgewise_core.system.machine import cores
@@ -100,11 +100,14 @@ def _trial(on_gpu: Backend, on_cpu: Backend) -> str:
     except EdgewiseError as error:
         return f"it failed: {str(error).rstrip('.')}"
     try:
+        for row in got:
+            check_row(row)
+    except ModelError:
+        return "it gave NaN, infinite or absurdly large logits"
+    try:
         expected = _in_worker(on_cpu)
     except WorkerDiedError as death:
         raise EdgewiseError(f"The process that ran the model on the CPU {death}.") from None
-    if not np.isfinite(got).all():
-        return "it gave NaN or infinite logits"
     # The steps apart, since they run on other kernels than the prompt.
     kl = kl_divergence(expected, got)
     if not (worst := max(kl[:-4].mean(), kl[-4:].mean())) < MAX_KL:
