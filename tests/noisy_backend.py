@@ -31,8 +31,17 @@ class NoisyBackend:
     context: int | None = None
     path = Path("noisy")
 
+    def files(self):
+        return []
+
+    def memory(self):
+        return 1
+
     def load(self, threads):
         if self.noise < 0:
             raise ModelError("It does not load.")
         engine, tokenizer = NoisyEngine(self), ByteTokenizer()
-        return Model(engine=engine, tokenizer=tokenizer, runtime="fake", version="1", settings={})
+        settings = {"noise": self.noise, "after": self.after}
+        return Model(
+            engine=engine, tokenizer=tokenizer, runtime="fake", version="1", settings=settings
+        )

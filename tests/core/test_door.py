@@ -95,6 +95,15 @@ def test_bench():
     assert "bigram 1 on cpu" in done.stdout
 
 
+def test_check(tmp_path):
+    save_tiny_model(tmp_path)
+    ask = ["check", "table.npy", "--threads", "1"]
+    assert "Name it: --reference" in edgewise(*ask, code=2).stderr
+    done = edgewise(*ask, "--reference", tmp_path, "--max-kl", "0.1", "--explain", code=3)
+    assert "FAIL" in done.stdout
+    assert "cannot read its files' weights" in done.stdout
+
+
 def test_evaluate():
     options = {"limit": 1, "log_samples": True, "workers": 1}
     assert_scores_are_right(edgewise_core.evaluate("table.npy", "edgewise_quick_text", **options))

@@ -46,12 +46,12 @@ def test_one_collapsed_text_is_broken_though_the_mean_is_low():
     assert measured.broken
     short = stick.measure(NoisyBackend(context=16))
     assert short.kl < 1e-6
-    assert {len(kl) for _, kl in short.samples} == {15}
+    assert {len(one.kl) for one in short.samples} == {15}
 
 
 def test_built_in_texts_start_differently():
-    starts = [sample.text[:2] for sample in builtin_samples(chats=False)]
-    assert len(set(starts)) == len(starts) > 10
+    starts = [sample.text.split()[0] for sample in builtin_samples(chats=False)]
+    assert len(set(starts)) == len(starts) == 40
 
 
 def scored_text(sample, tokenizer):
@@ -124,6 +124,20 @@ def test_plain_text_is_read_by_paragraph(tmp_path):
     samples = read(tmp_path, "\ufeff\r\nOne\r\n  two\r\n \r\n\r\n{three}\r\n", "notes.txt")
     assert [sample.text for sample in samples] == ["One\n  two", "{three}"]
     assert samples[1].place.endswith("line 6")
+
+
+@pytest.mark.parametrize("unit", ["word ", "a line\n", "字"])
+def test_a_book_in_one_paragraph_is_read_in_parts(tmp_path, unit):
+    text = (unit * 9000).strip()
+    samples = read(tmp_path, text, "book.txt")
+    assert "".join(sample.text for sample in samples) == text
+    assert max(len(sample.text) for sample in samples) <= 4000
+    assert {word for sample in samples for word in sample.text.split()} <= {
+        *unit.split(),
+        "字" * 4000,
+        "字" * 1000,
+    }
+    assert samples[1].place.endswith("line 1, part 2")
 
 
 @pytest.mark.parametrize(

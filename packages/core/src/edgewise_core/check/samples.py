@@ -1,16 +1,15 @@
 """A text or a conversation, and which of its tokens are the model's to predict."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
-from edgewise_core.chat import Message, adds_bos
+from edgewise_core.chat import ChatTemplate, Message, adds_bos
 from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.evaluation.requests import CHAT_DATE
 from edgewise_core.tokenizer import Tokenizer
-
-# Some templates print the date, and the same sample must give the same tokens on any day.
-_DATE = "2025-01-01"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +22,46 @@ class Sample:
     text: str = ""
     messages: Sequence[Message] = ()
     tools: Sequence[Mapping[str, Any]] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+
+    @property
+    def waits(self) -> bool:
+        """Whether it is a conversation in which the assistant is next to speak."""
+        return bool(self.messages) and self.messages[-1]["role"] != "assistant"
+
+    def given(self, variables: Mapping[str, Any], system: str | None) -> Self:
+        """`system` is for a conversation that has no system prompt of its own."""
+        messages = self.messages
+        if system and messages and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        return dataclasses.replace(self, messages=messages, variables=variables)
+
+    def prompt(self) -> Self:
+        """What an app sends to get the last of the assistant's turns."""
+        asking = [n for n, message in enumerate(self.messages, 1) if message["role"] != "assistant"]
+        return dataclasses.replace(self, messages=self.messages[: max(asking, default=0)])
+
+    def render(self, chat: ChatTemplate, count: int | None = None) -> str:
+        """Its first `count` messages, and the prompt for a reply if the assistant is next."""
+        tools = {"tools": self.tools} if self.tools else {}
+        messages = self.messages[:count]
+        try:
+            # `render` would leave the last message open, without its tool calls and its end.
+            return chat.given({**self.variables, **tools}, CHAT_DATE)._render(
+                messages, messages[-1]["role"] != "assistant"
+            )
+        except ModelError as error:
+            raise ModelError(f"{self.place}: {error}") from error
 
 
 class Encoded(NamedTuple):
     ids: list[int]
     scored: list[int]
     """The ascending places in `ids` of a text's tokens, or of the assistant's. Never 0."""
+
+    def within(self, window: int) -> "Encoded":
+        return Encoded(self.ids[:window], [place for place in self.scored if place < window])
 
 
 def encode(sample: Sample, tokenizer: Tokenizer) -> Encoded:
@@ -41,19 +74,13 @@ def encode(sample: Sample, tokenizer: Tokenizer) -> Encoded:
             f"{sample.place} is a conversation, and the model has no chat template. "
             "Give plain text."
         )
-    chat = tokenizer.chat.given({"tools": sample.tools} if sample.tools else {}, _DATE)
+    chat = tokenizer.chat
     bos = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id], special=True)
-
-    messages = list(sample.messages)
-    if chat.system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": chat.system})
+    sample = sample.given(sample.variables, chat.system)
+    messages = sample.messages
 
     def up_to(count: int) -> list[int]:
-        try:
-            # `render` would leave the last message open, without its tool calls and its end.
-            text = chat._render(messages[:count], messages[count - 1]["role"] != "assistant")
-        except ModelError as error:
-            raise ModelError(f"{sample.place}: {error}") from error
+        text = sample.render(chat, count)
         return tokenizer.encode(text, special=adds_bos(text, bos, chat))
 
     ids = up_to(len(messages))

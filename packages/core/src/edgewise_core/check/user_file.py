@@ -11,6 +11,8 @@ from edgewise_core.system.text import decode, json_values
 
 MOST_BYTES = 64 * 2**20
 _STARTS_AS_JSON = re.compile(r'[\s\ufeff]*(\[\s*)*\{\s*"')
+# Up to 4,000 characters, which end with a line if they can, or else with a word.
+_PIECE = re.compile(r".{1,4000}\Z|.{2000,3999}\n|.{2000,4000}(?=\s)|.{4000}", re.DOTALL)
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
     "developer": "system",
@@ -35,18 +37,26 @@ def read_samples(path: Path) -> list[Sample]:
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _STARTS_AS_JSON.match(text):
         for place, value in json_values(text, path):
             try:
-                samples.append(_sample(place, value))
+                sample = _sample(place, value)
             except UsageError as error:
                 raise UsageError(f"{place}: {error}") from None
+            samples += [sample] if sample.messages else _pieces(place, sample.text)
     else:
         line = 1
         for part in re.split(r"(\n\s*\n)", text):
             if words := part.replace("\ufeff", "").strip("\n").rstrip():
-                samples.append(Sample(place=f"{path}, line {line}", kind="text", text=words))
+                samples += _pieces(f"{path}, line {line}", words)
             line += part.count("\n")
     if not samples:
         raise UsageError(f"{path} is empty. Give text, or conversations as JSON Lines.")
     return samples
+
+
+def _pieces(place: str, text: str) -> list[Sample]:
+    """A book in one paragraph would count as one text, and only as far as the context goes."""
+    first, *others = _PIECE.findall(text)
+    rest = [(f"{place}, part {n}", piece) for n, piece in enumerate(others, 2) if piece.strip()]
+    return [Sample(place=at, kind="text", text=piece) for at, piece in [(place, first), *rest]]
 
 
 def _sample(place: str, value: Any) -> Sample:
@@ -66,7 +76,8 @@ def _sample(place: str, value: Any) -> Sample:
     tools = [
         tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
     ]
-    return Sample(place=place, kind="chat", messages=messages, tools=tools or None)
+    kind = "chat with tools" if tools else "chat"
+    return Sample(place=place, kind=kind, messages=messages, tools=tools or None)
 
 
 def _message(turn: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from edgewise_core.cli.bench import bench
+from edgewise_core.cli.check import check
 from edgewise_core.cli.evaluate import evaluate
 from edgewise_core.cli.generate import generate
 from edgewise_core.system.command import FILE, Command, notice
@@ -18,6 +19,7 @@ def edgewise() -> None:
     """Run, score and compare the language model that you will ship, on its own runtime."""
 
 
+edgewise.add_command(check)
 edgewise.add_command(evaluate)
 edgewise.add_command(generate)
 edgewise.add_command(bench)

@@ -32,6 +32,7 @@ class Finding(NamedTuple):
     text: str
     fault: bool
     """The app would not ask or stop as the source does. That breaks any bound."""
+    about: str = "tokenizer"
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ class Checks:
             text = (
                 "The model's files hold no chat template, and the source's do. Ship it with them."
             )
-            yield Finding(text, True)
+            yield Finding(text, True, "template")
             return
         first = [{"role": "system", "content": self._system}] if self._system else []
         samples = [
@@ -179,7 +180,7 @@ class Checks:
             )
             if self._ours.chat.system and not self._system:
                 text += " If its system prompt is meant, give it to both: --system-instruction."
-            yield Finding(text, True)
+            yield Finding(text, True, "template")
 
     def _stops(self) -> Iterator[Finding]:
         source, stops = self._source, self._model.description.stop_ids
@@ -188,12 +189,12 @@ class Checks:
                 f"A stop token is lost: generation stops at {self._names(stops)}, but the source "
                 f"ends its answers with {self._names(lost)}."
             )
-            yield Finding(text, True)
+            yield Finding(text, True, "stop tokens")
         # Exporters add end marks of their own, which does no harm.
         extra = {token: source.decode([token]) for token in stops if token not in source.stop_ids}
         if words := [n for n, text in extra.items() if text and not _END_MARK.fullmatch(text)]:
             text = f"Generation stops at {self._names(words)}, which is plain text to the source."
-            yield Finding(text, True)
+            yield Finding(text, True, "stop tokens")
 
     def _bos(self, begun: int, many: bool) -> Iterator[Finding]:
         ids = self._model.description.bos_id, self._source.bos_id

@@ -141,7 +141,7 @@ def _complete(
     }
     model.totals.units += len(distinct)
     model.totals.resumed_units += len(payloads)
-    if payloads:
+    if payloads and progress:
         model.notify(f"{label}: reusing {len(payloads)} of {len(distinct)} units of work.")
     todo = [job for digest, job in distinct.items() if digest not in payloads]
     if not todo:

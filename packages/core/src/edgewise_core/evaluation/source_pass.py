@@ -40,23 +40,33 @@ def open_source(backend: SourceBackend, options: Options, notify: Notify) -> Rem
 def describe_source(source: RemoteModel) -> Description:
     """From the journal if it can be: importing torch only to learn that all is cached would cost
     more than the comparison."""
-    code = code_hash(source.backend)
-    names = ("torch", "transformers", "tokenizers")
-    libraries = [(version(name), getattr(find_spec(name), "origin", None)) for name in names]
-    parts = [source.content_hash, code, libraries, machine.instruction_set(), _gpu_hint()]
-    key = hashlib.sha256(json.dumps(parts).encode()).digest()
-    with contextlib.closing(Journal(source.notify)) as journal:
-        if not source.fresh and (stored := journal.get(key)) is not None:
-            fields = json.loads(stored)
-            known = Description(**{**fields, "facts": Facts(**fields["facts"])})
-            if known.build == code + libraries_hash(known.libraries):
-                source.assume(known)
-                return known
+    if not recall_source(source):
         source.notify("Loading the source model...")
         # Its template is read from its files, where it is needed.
         fields = dataclasses.asdict(dataclasses.replace(source.description, chat=None))
-        journal.put(key, json.dumps(fields).encode())
+        with contextlib.closing(Journal(source.notify)) as journal:
+            journal.put(_description_key(source), json.dumps(fields).encode())
     return source.description
+
+
+def recall_source(source: RemoteModel) -> bool:
+    """Give it its description, if the journal has one."""
+    with contextlib.closing(Journal(source.notify)) as journal:
+        if source.fresh or (stored := journal.get(_description_key(source))) is None:
+            return False
+    fields = json.loads(stored)
+    known = Description(**{**fields, "facts": Facts(**fields["facts"])})
+    if same := known.build == code_hash(source.backend) + libraries_hash(known.libraries):
+        source.assume(known)
+    return same
+
+
+def _description_key(source: RemoteModel) -> bytes:
+    names = ("torch", "transformers", "tokenizers")
+    libraries = [(version(name), getattr(find_spec(name), "origin", None)) for name in names]
+    code = code_hash(source.backend)
+    parts = [source.content_hash, code, libraries, machine.instruction_set(), _gpu_hint()]
+    return hashlib.sha256(json.dumps(parts).encode()).digest()
 
 
 def run_source(source: RemoteModel, model: RemoteModel, works: Sequence[Work]) -> list[Outcome]:

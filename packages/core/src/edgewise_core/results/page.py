@@ -34,6 +34,16 @@ def model_name(path: str | Path) -> str:
     )
 
 
+def source_name(run: Results) -> str | None:
+    """A Hub id, or a folder's last part."""
+    if not (ran := run.edgewise.reference_model):
+        return None
+    name = ran.name or ran.path
+    # A Hub id ends its folder's path only if it is in truth a relative path.
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not ran.path.endswith(f"/{name}")
+    return name if on_hub else model_name(ran.path)
+
+
 def write(runs: compare.Runs, path: Path) -> None:
     from edgewise_core.results.charts import draw
 
@@ -72,17 +82,11 @@ def _section(label: str, run: Results) -> dict[str, Any]:
         for task, one in about.reference.items()
         for text in (one.generation.earliest if one.generation else [])
     ]
-    source = None
-    if ran := about.reference_model:
-        name = ran.name or ran.path
-        # A Hub id ends its folder's path only if it is in truth a relative path.
-        on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not ran.path.endswith(f"/{name}")
-        source = name if on_hub else model_name(ran.path)
     return {
         "label": label,
         "about": about,
         "model": model_name(about.model.path),
-        "source": source,
+        "source": source_name(run),
         "paired": reference_tables(run),
         "scores": score_table(run),
         "lines": describe_run(run),

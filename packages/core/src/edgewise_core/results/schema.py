@@ -152,12 +152,73 @@ class Blame(Struct, kw_only=True):
     kl: Number
 
 
+class Cause(Struct, kw_only=True):
+    kind: str
+    text: str
+
+
+class Step(Struct, kw_only=True):
+    text: str
+    command: str | None = None
+
+
+class Said(Struct, kw_only=True, omit_defaults=True):
+    text: str
+    cut: bool = False
+    """It had not ended when its budget of tokens did."""
+
+
+class Replies(Struct, kw_only=True):
+    prompt: str
+    reference: Said
+    model: Said
+
+
+class Span(Struct, kw_only=True):
+    """The tokens at positions from `start` up to `stop`."""
+
+    start: Count
+    stop: Count
+    kl: Amount
+    tokens: Count
+
+
+class Parts(Struct, kw_only=True):
+    """Three distances on the same tokens, by way of the source with the file's weights."""
+
+    weights: Amount
+    activations: Amount
+    residue: Amount
+    measured: Amount
+    tokens: Count
+
+
+Grade = Literal["faithful", "close", "damaged", "broken"]
+
+
 class Check(Struct, kw_only=True, omit_defaults=True):
-    grade: Literal["faithful", "close", "damaged", "broken"]
+    grade: Grade
     kl: Amount
     kl_interval: tuple[Amount, Amount] | None
     tokens: Count
     blame: Sequence[Blame] = ()
+    passed: bool | None = None
+    max_kl: Amount | None = None
+    settled: bool | None = None
+    texts: Count | None = None
+    chats: str | None = None
+    fingerprint: str | None = None
+    per_text: Sequence[tuple[Amount, Count]] = ()
+    top1: Annotated[float, Meta(ge=0, le=1)] | None = None
+    ppl_ratio: Annotated[float, Meta(gt=0, le=1.7e308)] | None = None
+    by_kind: dict[str, Amount] = field(default_factory=dict)
+    by_position: Sequence[Span] = ()
+    replies: Sequence[Replies] = ()
+    parts: Parts | None = None
+    causes: Sequence[Cause] = ()
+    next: Sequence[Step] = ()
+    notes: Sequence[str] = ()
+    date: str | None = None
 
 
 class Timing(Struct, kw_only=True):

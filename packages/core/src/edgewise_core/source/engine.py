@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
 
 from edgewise_core.engine import Facts, Logits, tree_layout
 from edgewise_core.probes import probe_tokens
@@ -87,6 +87,24 @@ class TransformersEngine:
         mask, depths = (torch.from_numpy(a).to(self._model.device) for a in tree_layout(parents))
         inputs = {"attention_mask": mask[None, None], "position_ids": depths[None].long()}
         return self._run(tokens, rows, {**inputs, "use_cache": False})
+
+    def write_together(
+        self, prompts: Sequence[Sequence[int]], budget: int, stop_ids: Collection[int]
+    ) -> list[list[int]]:
+        """Greedy replies, each with its stop token. Reading the weights is most of a step's time,
+        so a batch takes little longer than one."""
+        model, longest = self._model, max(map(len, prompts))
+        mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        padded = [[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
+        # The model's own would bring its sampling and its penalties.
+        model.generation_config = GenerationConfig(
+            max_new_tokens=budget, eos_token_id=sorted(stop_ids) or None, pad_token_id=0
+        )
+        with torch.inference_mode():
+            ids, seen = (torch.tensor(rows, device=model.device) for rows in (padded, mask))
+            rows = model.generate(ids, attention_mask=seen)[:, longest:].tolist()
+        ends = (next((n for n, t in enumerate(row, 1) if t in stop_ids), None) for row in rows)
+        return [row[:end] for row, end in zip(rows, ends, strict=True)]
 
     def _run(self, tokens: Sequence[int], rows: Sequence[int], inputs: dict[str, Any]) -> Logits:
         device = self._model.device

@@ -13,6 +13,7 @@ import numpy as np
 
 from edgewise_core.backend import Backend, Model
 from edgewise_core.chat import ChatTemplate
+from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Facts, Logits
 from edgewise_core.errors import ModelError
 from edgewise_core.generation.sampling import Sampling
@@ -147,6 +148,12 @@ def load(backend: Backend, threads: int, patience: float) -> Description:
         chat=tokenizer.chat,
     )
     return _description
+
+
+def borrow() -> tuple[Model, Cursor]:
+    """For a job of another module, which may leave anything in the engine's cache."""
+    _walker.enter(())
+    return _model, _walker.cursor
 
 
 def encode(texts: Sequence[Text]) -> list[Ids]:

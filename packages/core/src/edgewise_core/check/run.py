@@ -1,0 +1,306 @@
+"""One check, from the options to the results."""
+
+import contextlib
+import datetime
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from edgewise_core.backend import Opening
+from edgewise_core.check import causes, shipped
+from edgewise_core.check.builtin import builtin_prompts
+from edgewise_core.check.explain import Explanation, explain
+from edgewise_core.check.inside import Inside, Making, Peak
+from edgewise_core.check.lineup import FIRST_LOOK, Lineup, builtin_lineup, user_lineup
+from edgewise_core.check.measure import (
+    Measurement,
+    Source,
+    Trial,
+    in_worker,
+    refuse_if_empty,
+    start_both,
+    window_of,
+)
+from edgewise_core.check.samples import Sample
+from edgewise_core.check.stopping import settled
+from edgewise_core.check.user_file import read_samples
+from edgewise_core.errors import EdgewiseError, Notify, UsageError, log
+from edgewise_core.evaluation.damage import Stretch, distance
+from edgewise_core.evaluation.run import inputs_of
+from edgewise_core.results import checked, schema
+from edgewise_core.results import file as results_file
+from edgewise_core.results.grades import grade_of
+from edgewise_core.runtimes import open_model
+from edgewise_core.source.backend import SourceBackend, source_of
+from edgewise_core.system.hub import own_environment
+from edgewise_core.workers.remote import RemoteModel
+
+_SHOWN = 3
+_SHOWN_CHARACTERS = 200
+Status = Callable[[str], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The options of `edgewise check`."""
+
+    model: str
+    reference: str | None = None
+    chats: Path | None = None
+    max_kl: float | None = None
+    explain: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    chat_template_args: Mapping[str, Any] = field(default_factory=dict)
+    threads: int | None = None
+    fresh: bool = False
+    on: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_kl is not None and not 0 < self.max_kl < 1e15:
+            raise UsageError(f"--max-kl cannot be {self.max_kl}: give a number above 0.")
+
+    def repeated(self) -> list[str]:
+        """The words that ask the same of another export."""
+        arguments = self.chat_template_args and json.dumps(dict(self.chat_template_args))
+        given = {
+            "--reference": self.reference,
+            "--chats": self.chats,
+            "--max-kl": self.max_kl and f"{self.max_kl:g}",
+            "--chat-template-args": arguments,
+            "--on": self.on,
+        }
+        return [word for flag, value in given.items() if value for word in (flag, str(value))]
+
+
+def check(request: Request, notify: Notify = log, outputs: Sequence[Path] = ()) -> schema.Results:
+    """`outputs` are files that the caller will write. They are refused before any long work."""
+    started = time.perf_counter()
+    samples = read_samples(request.chats) if request.chats else []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(own_environment())
+        opening = Opening(
+            settings=request.settings,
+            scoring=False,  # a few separate texts share too little to repay any proof
+            reference=request.reference or None,
+            notify=notify,
+        )
+        backend = open_model(request.model, opening)
+        original = source_of(backend, request.reference)
+        for number, path in enumerate(outputs):
+            inputs = [*inputs_of(backend), *inputs_of(original), *filter(None, [request.chats])]
+            results_file.check_writable(path, [*inputs, *outputs[:number]])
+        status, notify = stack.enter_context(_status_line(notify))
+        model = in_worker(backend, request.threads, request.fresh, notify, request.on)
+        stack.callback(model.close)
+        remote = in_worker(original, None if request.on else request.threads, request.fresh, notify)
+        stack.callback(remote.close)
+        about = _check(request, samples, model, Source(remote), status)
+    about.seconds = schema.Seconds(total=time.perf_counter() - started)
+    results = schema.Results(edgewise=about)
+    about.verdict = checked.sentence(results)
+    return results
+
+
+def _check(
+    request: Request, samples: Sequence[Sample], model: RemoteModel, source: Source, status: Status
+) -> schema.About:
+    original = source.remote.backend
+    assert isinstance(original, SourceBackend)
+    inside: Inside | None = getattr(model.backend, "inside", lambda: None)()
+    status("Loading")
+    together = start_both(source.remote, model, elsewhere=bool(request.on))
+    about, notes = model.description, []
+
+    # All of the model's own work comes first, while transformers is being imported.
+    if system := about.chat.system if about.chat else None:
+        notes.append(f"The source was given the app's system prompt too: {system!r}")
+    window = window_of(about.facts.context_length, original.checkpoint.context_length)
+    variables = request.chat_template_args
+    if samples:
+        lineup = user_lineup(source.encode, window, [s.given(variables, system) for s in samples])
+    else:
+        lineup = builtin_lineup(
+            source.encode, window, chats=source.chats, variables=variables, system=system
+        )
+    refuse_if_empty(lineup, model.backend)
+    texts = [entry.sample for entry in lineup.entries if not entry.share[0]]
+    findings = shipped.findings(model, source, texts, system)
+    status("Writing the model's replies")
+    prompts = _shown(lineup) if samples else builtin_prompts(chats=source.chats)
+    asked = [prompt.given(variables, system) for prompt in prompts]
+    answered = [(s, said) for s in asked if (said := shipped.models_reply(model, s, window))]
+
+    status("Running the source")
+    trial = Trial(source, model, lineup)
+    trial.prepare(FIRST_LOOK if together else len(lineup.rounds))
+    replies = shipped.beside_the_sources(source, answered, lineup.window)
+    faulty = any(finding.fault for finding in findings)
+    measured, sure = _until_settled(trial, request.max_kl, faulty, status)
+
+    making = inside.making() if inside else None
+    explanation = Explanation()
+    if explained := request.explain or bool(inside and _needs_twin(measured, making)):
+        status("Setting the file's weights in the source")
+        late = causes.growth(measured) is not None
+        explanation = explain(inside, source, model, measured, blame=request.explain, late=late)
+    source.remote.close()
+    model.close()
+    status("Looking for values that float16 cannot hold")
+    evidence = causes.Evidence(
+        measured=measured,
+        findings=findings,
+        unseen=_unseen(lineup),
+        peak=_peak(inside, source.remote, notes),
+        making=making,
+        explanation=explanation,
+        max_kl=request.max_kl,
+    )
+
+    verdict = _verdict(evidence)
+    advisor = causes.Advisor(
+        evidence=evidence,
+        model=request.model,
+        source=original.name,
+        options=request.repeated(),
+        settings=request.settings,
+        chats=str(request.chats) if request.chats else None,
+    )
+    good = bool(verdict.passed) and verdict.grade in ("faithful", "close")
+    verdict.next = advisor.steps(verdict.causes, good, explained)
+    verdict.settled, verdict.replies, verdict.fingerprint = sure, replies, lineup.fingerprint
+    verdict.chats = request.chats.name if request.chats else None
+    minor = [finding.text for finding in findings if not finding.fault]
+    verdict.notes = [*explanation.notes, *minor, *notes, *_left_out(lineup)]
+    return schema.About(
+        model=schema.Ran(**model.summary()),
+        reference_model=schema.Ran(name=original.name, **source.remote.summary()),
+        options=schema.Asked(system_instruction=system, chat_template_args=dict(variables)),
+        checks=[finding.text for finding in findings],
+        faults=[finding.text for finding in findings if finding.fault],
+        check=verdict,
+    )
+
+
+def _until_settled(
+    trial: Trial, max_kl: float | None, faulty: bool, status: Status
+) -> tuple[Measurement, bool]:
+    """And whether it was settled before the texts ran out."""
+    total = len(trial.lineup.rounds)
+    kinds = {entry.sample.kind for entry in trial.lineup.entries}
+    status("Running the model")
+    for rounds in range(min(FIRST_LOOK, total), total + 1):
+        measured = trial.measure(rounds)
+        status(f"KL {measured.kl:.2g} on {measured.tokens:,} tokens so far")
+        lost = faulty or (measured.collapsed and grade_of(max_kl or 0) != "broken")
+        whole = kinds == {one.sample.kind for one in measured.samples}
+        if lost or (whole and settled(measured.sums, measured.sizes, max_kl)):
+            return measured, True
+    return measured, False
+
+
+def _needs_twin(measured: Measurement, making: Making | None) -> bool:
+    """It takes as long as the rest, so unasked it runs only where rounding is no likely cause."""
+    fine = making is not None and (making.bits or 4) > 4
+    return measured.broken or (fine and grade_of(measured.kl) == "damaged")
+
+
+def _verdict(evidence: causes.Evidence) -> schema.Check:
+    measured, bound, found = evidence.measured, evidence.max_kl, evidence.causes()
+    kinds = {cause.kind for cause in found}
+    faulty = bool(kinds & checked.FAULTS)
+    broken = faulty or measured.broken
+    # Only a bound that itself lies among the broken lets a broken model through.
+    excused = not faulty and bound is not None and grade_of(bound) == "broken"
+    within = measured.kl <= (bound or math.inf) and "unseen" not in kinds
+    far = distance([[Stretch(np.zeros(0, np.int32), s.ours, s.theirs)] for s in measured.samples])
+    of_kind = np.array([one.sample.kind for one in measured.samples])
+    return schema.Check(
+        grade="broken" if broken else grade_of(measured.kl),
+        kl=measured.kl,
+        kl_interval=measured.interval,
+        tokens=measured.tokens,
+        blame=evidence.explanation.blame,
+        passed=within and (excused or not broken),
+        max_kl=bound,
+        texts=len(measured.whole),
+        per_text=list(zip(measured.sums.tolist(), measured.sizes.tolist(), strict=True)),
+        top1=far["top1"],
+        ppl_ratio=far["ppl_ratio"],
+        by_kind={
+            kind: float(measured.sums[own].sum() / measured.sizes[own].sum())
+            for kind in dict.fromkeys(of_kind.tolist())
+            for own in [of_kind == kind]
+        },
+        by_position=causes.by_position(measured),
+        parts=evidence.explanation.parts,
+        causes=found,
+        date=datetime.date.today().isoformat(),
+    )
+
+
+def _shown(lineup: Lineup) -> list[Sample]:
+    """The user's shortest conversations, or else the openings of texts."""
+    first = [entry.sample for entries in lineup.rounds[:FIRST_LOOK] for entry in entries]
+    chats = [sample.prompt() for sample in first if sample.messages]
+    chats.sort(key=lambda chat: sum(len(message["content"]) for message in chat.messages))
+    openings = (
+        Sample(place=one.place, kind=one.kind, text=start.rsplit(None, len(start.split()) // 2)[0])
+        for one in first
+        if (start := one.text[:_SHOWN_CHARACTERS].strip())
+    )
+    distinct = {chat.messages[-1]["content"]: chat for chat in chats}
+    return [*distinct.values()][:_SHOWN] or [*openings][:2]
+
+
+def _unseen(lineup: Lineup) -> list[schema.Cause]:
+    seen = {entry.sample.kind for entry in lineup.entries}
+    if not (missing := [kind for kind in lineup.kinds if kind not in seen]):
+        return []
+    text = (
+        f"No text of the kind {missing[0]!r} has a token to score within {lineup.window:,} tokens, "
+        "and a pass needs every kind seen."
+    )
+    return [schema.Cause(kind="unseen", text=text)]
+
+
+def _left_out(lineup: Lineup) -> Iterator[str]:
+    if unfit := lineup.unfit:
+        yield (
+            f"{len(unfit)} of the texts had no token to score within {lineup.window:,} tokens, "
+            f"and were left out. The first is {unfit[0].place}."
+        )
+    whole = [entry for entry in lineup.entries if not entry.share[0]]
+    if cut := sum(max(entry.encoded.scored, default=0) >= lineup.window for entry in whole):
+        yield f"{cut} of the texts went past {lineup.window:,} tokens, and counted only so far."
+
+
+def _peak(inside: Inside | None, here: RemoteModel, notes: list[str]) -> Peak | None:
+    if not (measure := getattr(inside, "peak", None)):
+        return None
+    try:
+        peak: Peak | None = here.once(measure, here.threads, threads=here.threads)
+        return peak
+    except EdgewiseError as error:
+        notes.append(f"Whether its values fit float16 could not be measured: {error}")
+        return None
+
+
+@contextlib.contextmanager
+def _status_line(notify: Notify) -> Iterator[tuple[Status, Notify]]:
+    """One line on a terminal, which is wiped at the end, and before each notice."""
+    hidden = not sys.stderr.isatty()
+    with tqdm(bar_format="{desc}", leave=False, disable=hidden) as line:
+
+        def tell(message: str) -> None:
+            with line.external_write_mode(file=sys.stderr):
+                notify(message)
+
+        yield (lambda text: line.set_description_str(f"{text}...")), tell
