@@ -43,7 +43,7 @@ class PteBackend:
     """False when the model only generates, so that going back need not be proved."""
     image_splitting: bool = True
     method: str | None = None
-    libraries = ("executorch", "torch", "tokenizers", "jinja2", "click")
+    libraries = ("executorch", "torch", "tokenizers", "pillow", "jinja2", "click")
 
     @property
     def source(self) -> str | None:

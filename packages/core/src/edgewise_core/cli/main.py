@@ -1,15 +1,15 @@
-"""`edgewise`, with `compare` and `cache`."""
+"""`edgewise`, with `cache`."""
 
 import shutil
-from pathlib import Path
 
 import click
 
 from edgewise_core.cli.bench import bench
 from edgewise_core.cli.check import check
+from edgewise_core.cli.compare import compare
 from edgewise_core.cli.evaluate import evaluate
 from edgewise_core.cli.generate import generate
-from edgewise_core.system.command import FILE, Command, notice
+from edgewise_core.system.command import Command
 from edgewise_core.system.files import cache_folder
 
 
@@ -23,25 +23,7 @@ edgewise.add_command(check)
 edgewise.add_command(evaluate)
 edgewise.add_command(generate)
 edgewise.add_command(bench)
-
-
-@edgewise.command(cls=Command)
-@click.argument("files", nargs=-1, required=True, type=FILE)
-@click.option(
-    "--report", type=click.Path(dir_okay=False, path_type=Path), help="Write an HTML page too."
-)
-def compare(files: tuple[Path, ...], report: Path | None) -> None:
-    """Set results FILES side by side. Differences are from the first."""
-    from edgewise_core.results import compare, page
-
-    if report:
-        page.check_ready(report, files)
-    runs = compare.load(files)
-    # JSON and file names can hold halves of characters, which no terminal takes.
-    click.echo(compare.summary(runs).encode(errors="replace").decode())
-    if report:
-        page.write(runs, report)
-        notice(f"Wrote {report}")
+edgewise.add_command(compare)
 
 
 @edgewise.command(cls=Command)

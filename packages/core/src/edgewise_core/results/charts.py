@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from edgewise_core.results.compare import Runs
+from edgewise_core.results import speeds
+from edgewise_core.results.compare import Runs, scored
 from edgewise_core.results.schema import KL_EDGES, Results, metric_name
 from edgewise_core.results.statistics import differences
 from edgewise_core.results.verdict import compared_tasks, distance
@@ -29,7 +31,7 @@ def draw(runs: Runs) -> list[tuple[str, str]]:
     """(caption, data URL) pairs."""
     charts = []
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        for make in (_changes, _kl_distribution, _trade_off):
+        for make in (_changes, _kl_distribution, _trade_off, _speeds):
             for caption, figure in make(runs):
                 data = io.BytesIO()
                 figure.savefig(data, format="svg", metadata={"Date": None})
@@ -49,7 +51,9 @@ def _title(results: Results, name: str, key: str) -> str:
 
 
 def _changes(runs: Runs) -> Iterator[tuple[str, Figure]]:
-    (first, base), *others = runs.items()
+    if not scored(runs):
+        return
+    (first, base), *others = scored(runs).items()
     origin = first if others else "the source"
     if others:
         found = [
@@ -101,33 +105,73 @@ def _kl_distribution(runs: Runs) -> Iterator[tuple[str, Figure]]:
     yield "KL at each scored token", figure
 
 
-def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
-    base = next(iter(runs.values()))
-    if len(runs) == 1 or not base.headline():
-        return
-    quality = [far.kl for run in runs.values() if (far := distance(run))]
-    by_kl = len(quality) == len(runs)
-    axis = "Mean KL (lower is better)"
-    if not by_kl:
+def _quality(runs: Runs) -> tuple[str, dict[str, float], bool]:
+    """The figure that most of the runs have: its title, its values, and whether it is KL."""
+    title = "Mean KL (lower is better)"
+    checked = {label: check.kl for label, run in runs.items() if (check := run.edgewise.check)}
+    compared = {label: far.kl for label, run in runs.items() if (far := distance(run))}
+    found = [(title, checked, True), (title, compared, True)]
+    if (base := next(iter(scored(runs).values()), None)) and base.headline():
         name = base.headline()[0]
         key = next(iter(base.metrics(name)))
-        quality = [run.scores(name).get(key, np.nan) for run in runs.values()]
-        axis = _title(base, name, key)
-    figure, panels = _figure(2.4, 3)
-    for index, (label, run) in enumerate(runs.items()):
-        speed = run.edgewise.speed
-        rates = [speed.prefill_tokens_per_s, speed.decode_tokens_per_s] if speed else [0, 0]
-        height = quality[index]
-        for axes, cost in zip(panels, [run.edgewise.model.size_mb, *rates], strict=True):
-            axes.plot(cost, height, "o", color=f"C{index}")
-            axes.annotate(label, (cost, height), (4, 4), textcoords="offset points")
-    for axes, title in zip(
-        panels, ["Files, MB", "Prefill tokens/s", "Decode tokens/s"], strict=True
-    ):
+        scores = {label: run.scores(name).get(key, np.nan) for label, run in scored(runs).items()}
+        found.append((_title(base, name, key), scores, False))
+    return max(found, key=lambda one: len(one[1]))
+
+
+def _rates(runs: Runs) -> tuple[dict[str, Any], str]:
+    """Each run's rates on one job: the longest that all benchmarks share, or an evaluation's."""
+    timed = {label: speeds.by_shape(run) for label, run in runs.items() if run.edgewise.bench}
+    if len(timed) > 1 and (shared := set.intersection(*map(set, timed.values()))):
+        rows = {label: shapes[max(shared)] for label, shapes in timed.items()}
+        return rows, f", at {speeds.place(next(iter(rows.values())))}"
+    return {label: run.edgewise.speed for label, run in runs.items() if run.edgewise.speed}, ""
+
+
+def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
+    axis, quality, by_kl = _quality(runs)
+    if len(quality) < 2:
+        return
+    rates, where = _rates({label: runs[label] for label in quality})
+    costs = {"Files, MB": {label: runs[label].edgewise.model.size_mb for label in quality}}
+    for key, name in speeds.RATES.items() if len(rates) > 1 else ():
+        costs[f"{name} tokens/s"] = {label: getattr(row, key) for label, row in rates.items()}
+    figure, panels = _figure(2.4, len(costs))
+    for axes, (title, values) in zip(panels := np.atleast_1d(panels), costs.items(), strict=True):
+        for label, cost in values.items():
+            axes.plot(cost, quality[label], "o", color=f"C{list(runs).index(label)}")
+            axes.annotate(label, (cost, quality[label]), (4, 4), textcoords="offset points")
         axes.set_xlabel(title)
-        axes.set_xlim(0, 1.25 * axes.dataLim.xmax)
+        axes.set_xlim(0, 1.25 * max(values.values()) or 1)
         axes.margins(y=0.2)
     panels[0].set_ylabel(axis)
     if by_kl:
         panels[0].set_ylim(bottom=-0.08 * panels[0].get_ylim()[1])
-    yield "Quality against size and speed", figure
+    yield "Quality against size" + f" and speed{where}" * (len(costs) > 1), figure
+
+
+def _speeds(runs: Runs) -> Iterator[tuple[str, Figure]]:
+    rows = [row for run in runs.values() for row in run.edgewise.bench]
+    if not rows:
+        return
+    figure = Figure((9, 2.9), layout="constrained")
+    keys, counts = [*speeds.RATES, "peak_memory_mb"], sorted({row.threads for row in rows})
+    panels, lines = figure.subplots(1, len(keys)), {}
+    for index, (label, run) in enumerate(runs.items()):
+        for threads, style in zip(counts[::-1], itertools.cycle(["o-", "s--", "^:", "d-."])):
+            own = [
+                row for shape, row in sorted(speeds.by_shape(run).items()) if shape[0] == threads
+            ]
+            name = f"{label}, {threads} thread{'s' * (threads != 1)}"
+            for axes, key in zip(panels, keys, strict=True) if own else ():
+                lengths, color = [row.prompt_tokens for row in own], f"C{index}"
+                values = [getattr(row, key) for row in own]
+                (lines[name],) = axes.plot(lengths, values, style, color=color, markersize=4)
+                ends = np.transpose([speeds.spread(row, key) for row in own])
+                axes.vlines(lengths, *ends, color=color)
+    for axes, key in zip(panels, keys, strict=True):
+        axes.set(xlabel="Prompt tokens", title=speeds.FIGURES[key])
+        axes.set_xlim(0, 1.05 * axes.dataLim.xmax or 1)
+        axes.set_ylim(0, 1.1 * axes.dataLim.ymax or 1)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+    yield "Speed and memory against the prompt's length", figure

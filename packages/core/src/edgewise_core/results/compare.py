@@ -1,7 +1,7 @@
-"""Several runs on the same questions."""
+"""Several runs side by side."""
 
+import itertools
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from edgewise_core.errors import UsageError
-from edgewise_core.results.file import read
+from edgewise_core.results import joining, speeds
 from edgewise_core.results.schema import Results, metric_name
 from edgewise_core.results.statistics import differences
 from edgewise_core.results.summary import Table, figure
@@ -24,9 +24,8 @@ _RULES = ("output_type", "metric_list", "filter_list", "process_results", "repea
 
 
 def load(paths: Sequence[Path]) -> Runs:
-    runs = {label: read(path) for label, path in zip(_labels(paths), paths, strict=True)}
-    (first, base), *others = runs.items()
-    for label, run in others:
+    runs = joining.load(paths)
+    for (first, base), (label, run) in itertools.combinations(scored(runs).items(), 2):
         if reason := _mismatch(base, run):
             raise UsageError(
                 f"{first} and {label} cannot be paired: {reason}. Run both with the same tasks "
@@ -35,15 +34,9 @@ def load(paths: Sequence[Path]) -> Runs:
     return runs
 
 
-def _labels(paths: Sequence[Path]) -> list[str]:
-    """No more of each path than tells them apart, since reports are passed on."""
-    if len({path.stem for path in paths}) == len(paths):
-        return [path.stem for path in paths]
-    parts = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100
-    kept = 1
-    while len({one[-kept:] for one in parts}) < len(set(parts)):
-        kept += 1
-    return [str(Path(*one[-kept:])) for one in parts]
+def scored(runs: Runs) -> Runs:
+    """Those with tasks."""
+    return {label: run for label, run in runs.items() if run.results}
 
 
 def _mismatch(a: Results, b: Results) -> str | None:
@@ -107,7 +100,9 @@ def _rules(results: Results, task: str) -> dict[str, Any]:
 
 
 def tables(runs: Runs) -> list[Table]:
-    return [table for table in (_scores(runs), _distances(runs), _costs(runs)) if table.rows]
+    found = [_scores(scored(runs))] if scored(runs) else []
+    found += [_distances(runs), _checks(runs), _speeds(runs), _costs(runs)]
+    return [table for table in found if table.rows]
 
 
 def _scores(runs: Runs) -> Table:
@@ -138,7 +133,69 @@ def _distances(runs: Runs) -> Table:
     return Table(["Against the source", *headers], rows)
 
 
+def _checks(runs: Runs) -> Table:
+    rows = [
+        [
+            label,
+            check.grade,
+            {True: "yes", False: "no", None: ""}[check.passed],
+            f"{check.kl:.3g}",
+            " to ".join(f"{end:.3g}" for end in check.kl_interval or ()),
+            check.tokens,
+            f"{run.edgewise.model.size_mb:.1f}",
+        ]
+        for label, run in runs.items()
+        if (check := run.edgewise.check)
+    ]
+    headers = ["Check", "Grade", "Passes", "Mean KL", "Interval", "Tokens", "Files MB"]
+    return Table(headers, rows, text_columns=3)
+
+
+def pick(runs: Runs) -> str | None:
+    """Which of several checked files to ship."""
+    checks = {label: check for label, run in runs.items() if (check := run.edgewise.check)}
+    if len(checks) < 2 or len(_sources(runs)) > 1 or len(_texts(runs)) > 1:
+        return None
+    best = min(checks, key=lambda label: checks[label].kl)
+    text = f"{best} is nearest to the source, with a mean KL of {checks[best].kl:.3g}"
+    passing = {
+        label: runs[label].edgewise.model.size_mb for label in checks if checks[label].passed
+    }
+    if not passing:
+        return f"{text}{', but none passes' * all(c.passed is False for c in checks.values())}."
+    small = min(passing, key=lambda label: (passing[label], checks[label].kl))
+    if small == best:
+        return f"{text}, and is the smallest that passes ({passing[small]:.1f} MB)."
+    return (
+        f"{text}. The smallest that passes is {small} ({passing[small]:.1f} MB, "
+        f"{checks[small].grade}, {checks[small].kl:.3g})."
+    )
+
+
+def _speeds(runs: Runs) -> Table:
+    timed = {label: speeds.by_shape(run) for label, run in runs.items() if run.edgewise.bench}
+    rows = []
+    for shape in sorted({shape for shapes in timed.values() for shape in shapes}):
+        first = next(iter(timed))
+        for label in (label for label in timed if shape in timed[label]):
+            row, base = timed[label][shape], timed[first].get(shape)
+            alike = label != first and speeds.machine(runs[label]) == speeds.machine(runs[first])
+            prefill, decode = (
+                f"{getattr(row, key) / getattr(base, key) - 1:+.0%}"
+                if alike and base and getattr(base, key)
+                else ""
+                for key in speeds.RATES
+            )
+            seconds, memory = map(speeds.short, (row.first_token_seconds, row.peak_memory_mb))
+            rates = speeds.cells(row)[1:3]
+            rows.append([label, *shape, seconds, rates[0], prefill, rates[1], decode, memory])
+    headers = ["First token s", "Prefill tok/s", "", "Decode tok/s", "", "Peak MB"]
+    return Table(["Bench", "Threads", "Prompt", *headers], rows)
+
+
 def _costs(runs: Runs) -> Table:
+    """With an evaluation's rough speeds, unless there are better ones."""
+    rough = not any(run.edgewise.bench for run in runs.values()) and bool(scored(runs))
     models, rows = [run.edgewise.model for run in runs.values()], []
     for (label, run), model in zip(runs.items(), models, strict=True):
         peers = [one.settings for one in models if one.runtime == model.runtime]
@@ -155,9 +212,13 @@ def _costs(runs: Runs) -> Table:
                 f"{speed.worker_memory_mb:.0f}",
             ]
         runtime = ", ".join([f"{model.runtime} {model.version}", model.device, *own])
-        rows.append([label, runtime, model.threads, f"{model.size_mb:.1f}", *cells])
-    units = ["Files MB", "Prefill tok/s", "Decode tok/s", "Worker MB"]
-    return Table(["Run", "Runtime", "Threads", *units], rows, text_columns=2)
+        rows.append([label, runtime, f"{model.size_mb:.1f}", *[model.threads, *cells] * rough])
+    units = ["Threads", "Prefill tok/s", "Decode tok/s", "Worker MB"]
+    return Table(["Run", "Runtime", "Files MB", *units * rough], rows, text_columns=2)
+
+
+def _texts(runs: Runs) -> set[str | None]:
+    return {check.fingerprint for run in runs.values() if (check := run.edgewise.check)}
 
 
 def _sources(runs: Runs) -> set[str]:
@@ -178,12 +239,22 @@ def cautions(runs: Runs) -> list[str]:
     }
     if len(measured) > 1:
         found.append("The runs have KL for different tasks, so their means cannot be compared.")
-    models = [run.edgewise.model for run in runs.values()]
-    for key, what in (("hardware", "processors"), ("threads", "numbers of threads")):
-        if any(getattr(model, key) != getattr(models[0], key) for model in models):
-            found.append(f"The runs used different {what}, so their speeds cannot be compared.")
+    if len(_texts(runs)) > 1:
+        found.append("The checks were of different texts, so their KL cannot be compared.")
+    timed = {label: run for label, run in runs.items() if run.edgewise.bench}
+    for label, run in timed.items():
+        found += [f"{label}: {doubt}" for doubt in speeds.doubts(run.edgewise.bench)]
+    shown = list((timed or scored(runs)).values())
+    # Format 1 does not name the processor.
+    names = {name for run in shown if (name := speeds.machine(run)[0])}
+    if len(names) > 1 or len({tuple(speeds.machine(run)[1]) for run in shown}) > 1:
+        found.append("The runs used different processors, so their speeds cannot be compared.")
+    if not timed and len({run.edgewise.model.threads for run in shown}) > 1:
+        found.append(
+            "The runs used different numbers of threads, so their speeds cannot be compared."
+        )
     return found
 
 
 def summary(runs: Runs) -> str:
-    return "\n\n".join([*map(str, tables(runs)), *cautions(runs)])
+    return "\n\n".join([*map(str, tables(runs)), *filter(None, [pick(runs)]), *cautions(runs)])

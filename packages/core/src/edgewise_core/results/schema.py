@@ -267,6 +267,8 @@ class About(Struct, kw_only=True, omit_defaults=True):
     verdict: str = ""
     check: Check | None = None  # 2
     bench: Sequence[Timing] = ()  # 2
+    bench_model: Ran | None = None
+    """Where `bench` ran, once `compare` has joined it to another file."""
 
 
 class Counts(Struct, kw_only=True):

@@ -36,6 +36,16 @@ def cells(row: Timing) -> list[str]:
     ]
 
 
+def by_shape(results: Results) -> dict[tuple[int, int], Timing]:
+    return {(row.threads, row.prompt_tokens): row for row in results.edgewise.bench}
+
+
+def machine(results: Results) -> tuple[str, list[str]]:
+    """Speeds can be compared only where this is the same."""
+    model = results.edgewise.bench_model or results.edgewise.model
+    return model.processor, model.hardware
+
+
 def place(row: Timing) -> str:
     return f"{row.prompt_tokens} tokens on {row.threads} thread{'s' * (row.threads != 1)}"
 

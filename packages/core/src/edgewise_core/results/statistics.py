@@ -58,6 +58,16 @@ def mean_interval(
     return float(mean * math.exp(-spread)), float(mean * math.exp(spread))
 
 
+def surely_larger(values: np.ndarray, base_values: np.ndarray) -> bool:
+    """For two mean KLs on the same texts, from each text's [sum, tokens]. True for one text."""
+    if len(values) < 2:
+        return True
+    with np.errstate(all="ignore"):
+        (mean, rest), (base, base_rest) = _ratios(values), _ratios(base_values)
+        # Damage multiplies each text's KL, so it is the ratio that varies least.
+        return not np.log(mean / base) <= _margin(np.log(rest / base_rest))
+
+
 def collapsed(means: np.ndarray) -> np.ndarray:
     """Which texts the model has lost altogether, from each one's mean KL."""
     fallen: np.ndarray = means > min(5, max(2, 10 * float(np.median(means))))
