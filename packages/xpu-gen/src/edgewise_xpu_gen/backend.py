@@ -86,7 +86,8 @@ class XpuBackend:
 
     @property
     def libraries(self) -> list[str]:
-        return [{"native": "numba"}.get(self.engine, self.engine), "tokenizers", "jinja2"]
+        engine = {"native": "numba"}.get(self.engine, self.engine)
+        return [engine, "ml-dtypes", "safetensors", "tokenizers", "jinja2"]
 
     def files(self) -> list[Path]:
         own = engine_files(self.model, self.kind, code=self.trust_remote_code)

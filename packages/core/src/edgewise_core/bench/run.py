@@ -87,10 +87,13 @@ def _rows(
             try:
                 # A process for each row, since memory never goes back to where it was.
                 measured, why_not = model.once(*job, threads=threads)
+            except LinkLostError as lost:
+                raise EdgewiseError(
+                    f"The worker {lost} again. Check the link and run again."
+                ) from None
             except WorkerDiedError as death:
                 measured, why_not = None, f"the worker with {length} tokens {death}"
-                another = own and hasattr(model.backend, "bare")
-                if not another or isinstance(death, LinkLostError):
+                if not (own and hasattr(model.backend, "bare")):
                     raise EdgewiseError(
                         f"Timing failed: {why_not}. Try a shorter prompt."
                     ) from None

@@ -79,7 +79,7 @@ class Board:
                         self._closed.set()  # so the other workers do not wait in turn
                         raise EdgewiseError(
                             f"{self.host} cannot be reached any more ({lost.why}). Run the same "
-                            "command again: finished units are in the journal."
+                            "command again: scores so far are in the journal."
                         ) from None
                     pause = min(2 * pause, 10)
 

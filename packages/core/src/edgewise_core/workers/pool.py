@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from edgewise_core.errors import EdgewiseError
-from edgewise_core.workers.process import Worker, WorkerDiedError
+from edgewise_core.workers.process import LinkLostError, Worker, WorkerDiedError
 
 S = TypeVar("S")
 T = TypeVar("T")
 # A death while loading may come from outside, so loading is tried this often.
 _STARTS = 3
+_LINKS = 4
 
 
 class JobError(EdgewiseError):
@@ -128,8 +129,10 @@ class Pool(Generic[S]):
                 job.replies.put((job.index, worker.call(job.function, *job.args)))
             except WorkerDiedError as death:
                 job.deaths += 1
-                if job.deaths > 1:
-                    message = f"It killed a worker twice; the second {death}."
+                # A link is seldom lost by a unit's fault, but a unit can bring a small board down.
+                if job.deaths > (_LINKS if isinstance(death, LinkLostError) else 1):
+                    times = "twice; the second" if job.deaths == 2 else "often; the last"
+                    message = f"It killed a worker {times} {death}."
                     job.replies.put((job.index, EdgewiseError(message)))
                 else:
                     with self._changed:
