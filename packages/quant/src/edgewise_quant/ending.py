@@ -26,6 +26,7 @@ from edgewise_core.source.backend import SourceBackend
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import staged
 from edgewise_core.system.machine import cores
+from edgewise_core.workers.process import native_output
 from edgewise_quant.budget import MB, size_in_words
 from edgewise_quant.options import Effort
 from edgewise_quant.stored import Quantised
@@ -99,7 +100,10 @@ def publish(
                 plain = level == "quick" and not effort.option
                 if target and level != "none" and not (plain and target.streams):
                     _require_calibration()
-                    from edgewise_quant.run import Job, quantising
+                    with native_output(2):  # transformers imports torchao, which is noisy
+                        import transformers.modeling_utils  # noqa: F401
+
+                        from edgewise_quant.run import Job, quantising
 
                     job = Job(checkpoint, target, level, effort.max_mb, samples, threads, notify)
                     quantised = work.enter_context(quantising(job, path.parent))
