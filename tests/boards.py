@@ -114,6 +114,12 @@ class Arm:
 
     def command(self, cpu):
         """With -0, the interpreter takes the script for itself, and starts its children by it."""
+        # qemu would show this machine's, and takes files from the root first.
+        part = {"cortex-a53": "0xd03", "cortex-a76": "0xd0b"}[cpu]
+        (self.root / "proc").mkdir(exist_ok=True)
+        (self.root / "proc/cpuinfo").write_text(
+            f"processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: {part}\n\nModel\t\t: qemu\n"
+        )
         qemu = f'{shutil.which("qemu-aarch64")} -L {self.root} -cpu {cpu} -0 "$0"'
         paths = f"PYTHONHOME={self.root}/usr PYTHONPATH=$PYTHONPATH:{self.site}"
         return f"{paths} exec {qemu} {self._python}"

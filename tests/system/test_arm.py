@@ -7,12 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import edgewise_core
 from boards import HOST, Arm, Board
 from edgewise_core.backend import Opening
-from edgewise_core.bench.run import Plan, bench
+from edgewise_core.check.run import Request, check
+from edgewise_core.cli.main import edgewise
 from edgewise_core.errors import EdgewiseError, ModelError, silent
+from edgewise_core.results import compare
 from edgewise_core.runtimes import open_model
 from edgewise_core.workers.remote import RemoteModel
 from edgewise_mnn_eval.export.write import export
@@ -80,7 +83,6 @@ def test_scores_by_trees_are_those_of_separate_runs_on_x86(arm, cpu, nats):
     want, _ = evaluated(FIXTURE, share=False, **exact)
     got, about = evaluated(FIXTURE, on=HOST, **exact)
     assert about["model"]["sharing"] == "tree"
-    print(cpu, np.abs(got - want).max())
     np.testing.assert_allclose(got, want, atol=nats, rtol=0)
 
 
@@ -101,9 +103,17 @@ def test_a_model_that_overflows_float16_is_an_error_that_says_so(arm, tmp_path):
     assert load(precision="high") == "float32"
 
 
-def test_bench_runs_mnns_own_loop_there(arm):
+def test_check_and_bench_there_join_into_one_run(arm, exported, tmp_path):
     arm(HALF)
-    plan = Plan(prompt_tokens=[16], threads=[1], new_tokens=4, repeats=3, on=HOST)
-    about = bench(open_model(FIXTURE, Opening(scoring=False, share=False)), plan, silent).edgewise
+    files = [tmp_path / "int4-check.json", tmp_path / "int4-bench.json"]
+    short = ["--prompt-tokens", "16", "--new-tokens", "4", "--repeats", "3"]
+    for words, file in zip((["check"], ["bench", *short]), files, strict=True):
+        line = [*words, str(exported), "--on", HOST, "--threads", "1", "-o", str(file)]
+        done = CliRunner().invoke(edgewise, line, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+    about = compare.load(files)["int4"].edgewise
+    here = check(Request(model=str(exported), threads=1)).edgewise.check
+    assert about.check.kl == pytest.approx(here.kl, rel=0.05)
     assert (about.bench[0].loop, about.bench[0].new_tokens) == ("MNN's own loop", 4)
-    assert (about.model.processor, about.model.settings["arithmetic"]) == ("aarch64", "float16")
+    for ran in about.model, about.bench_model:
+        assert (ran.processor, ran.settings["arithmetic"]) == ("Cortex-A76 (qemu)", "float16")

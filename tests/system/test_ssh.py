@@ -152,13 +152,19 @@ def test_the_board_frees_the_model_when_the_link_falls_silent(board, tmp_path, m
         wait_for(lambda: gone(pid))
 
 
-def test_and_when_the_command_is_killed(board, tmp_path):
+@pytest.mark.parametrize(("how", "shared"), [(signal.SIGKILL, False), (signal.SIGINT, True)])
+def test_and_when_the_command_is_ended(board, tmp_path, how, shared):
     board.use_this_python()
+    if shared:  # such a connection outlives the ssh that made it
+        with (board.folder / "ssh_config").open("a") as config:
+            config.write(f"ControlMaster auto\nControlPath {board.folder}/s\nControlPersist 3\n")
     log = tmp_path / "log"
     path = fake_model(tmp_path, fault="spin", on="Question", log=str(log))
     with subprocess.Popen(command(path, "--on", HOST, "--workers", 1), cwd=tmp_path) as run:
         try:
             wait_for(lambda: log.exists() and log.read_text())
+            run.send_signal(how)
+            assert run.wait(30) != 0
         finally:
             run.kill()
     wait_for(lambda: gone(int(log.read_text().split()[0])))

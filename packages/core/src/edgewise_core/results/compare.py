@@ -242,8 +242,10 @@ def cautions(runs: Runs) -> list[str]:
     if len(_texts(runs)) > 1:
         found.append("The checks were of different texts, so their KL cannot be compared.")
     timed = {label: run for label, run in runs.items() if run.edgewise.bench}
-    for label, run in timed.items():
-        found += [f"{label}: {doubt}" for doubt in speeds.doubts(run.edgewise.bench)]
+    if busy := [label for label in timed if any(row.busy for row in timed[label].edgewise.bench)]:
+        found.append(f"The machine was too busy for the speeds of {', '.join(busy)} to mean much.")
+    for label in (label for label in timed if label not in busy):
+        found += [f"{label}: {doubt}" for doubt in speeds.doubts(timed[label].edgewise.bench)]
     shown = list((timed or scored(runs)).values())
     # Format 1 does not name the processor.
     names = {name for run in shown if (name := speeds.machine(run)[0])}

@@ -139,22 +139,20 @@ def _slowdowns(base: Results, run: Results) -> _Findings:
     if speeds.machine(base) != speeds.machine(run):
         yield "it ran on another processor"
         return
+    if any(row.busy for row in base.edgewise.bench):
+        yield "the first run's machine was busy"  # a busy later run can only look worse than it is
+        return
     rows = speeds.by_shape(run)
     for shape, old in speeds.by_shape(base).items():
         if (new := rows.get(shape)) is None:
             yield f"it has no row for {speeds.place(old)}"
-        elif old.busy:  # a busy later run can only look worse than it is
-            yield f"the first run's machine was busy at {speeds.place(old)}"
-        else:
-            for key, name in speeds.RATES.items():
-                before, after = getattr(old, key), getattr(new, key)
-                what = f"{name.lower()} at {speeds.place(old)}"
-                went = f"went from {speeds.short(before)} to {speeds.short(after)} tokens/s"
-                slowdown = 1 - after / before if before else math.nan
-                if not before:
-                    yield f"the first run has no rate of {what}"
-                elif new.busy:
-                    yield _Change(f"{what} {went} on a busy machine", slowdown, True)
-                else:
-                    sure = _apart(speeds.spread(new, key), speeds.spread(old, key))
-                    yield _Change(f"{what} {went}", slowdown, sure)
+            continue
+        for key, name in speeds.RATES.items():
+            before, after = getattr(old, key), getattr(new, key)
+            what = f"{name.lower()} at {speeds.place(old)}"
+            if not before:
+                yield f"the first run has no rate of {what}"
+                continue
+            what += f" went from {speeds.short(before)} to {speeds.short(after)} tokens/s"
+            sure = new.busy or _apart(speeds.spread(new, key), speeds.spread(old, key))
+            yield _Change(what + " on a busy machine" * new.busy, 1 - after / before, sure)
