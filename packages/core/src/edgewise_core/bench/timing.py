@@ -1,5 +1,6 @@
 """What runs in a worker of `bench`. Every import here counts in the model's memory."""
 
+import contextlib
 import functools
 import os
 import time
@@ -87,7 +88,8 @@ def _evict(backend: "Backend") -> bool:
         return False
     for path in backend.files():
         with path.open("rb") as file:
-            os.fdatasync(file.fileno())  # what is not yet on the disk would stay
+            with contextlib.suppress(OSError):  # a read-only disk has nothing to write
+                os.fdatasync(file.fileno())  # what is not yet on the disk would stay
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return True
 
