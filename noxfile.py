@@ -15,6 +15,8 @@ PROJECTS = {
     path.parent.name: tomllib.loads(path.read_text(encoding="utf-8"))
     for path in sorted(Path("packages").glob("*/pyproject.toml"))
 }
+# MNN has no wheel for a later one.
+NEWEST_PYTHON = "3.14"
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -77,9 +79,10 @@ def system(session):
 
 @nox.session
 def large(session):
-    """The tests on the real SmolVLM-256M, which take too long for CI."""
-    install(session, with_extras("et-eval"), "pytest", "hypothesis", *group("et-eval", "test"))
-    session.run("pytest", "tests/et-eval", "-m", "large", *session.posargs)
+    """The tests on real models that take too long for CI."""
+    install(session, *everything(), "pytest", "hypothesis", *group("et-eval", "test"))
+    for package in "mnn-eval", "et-eval":
+        session.run("pytest", f"tests/{package}", "-m", "large", *session.posargs)
 
 
 @nox.session(allow_parallel=True)
@@ -94,7 +97,15 @@ def ipex(session):
 def packaging(session):
     """Install the packages as users do: from wheels and from a git URL, with pip and with uv."""
     install(session, "pytest", "hypothesis", "nox", "pip", "uv")
-    session.run("pytest", "tests/packaging", *session.posargs)
+    session.run("pytest", "tests/packaging", "-m", "not newest", *session.posargs)
+
+
+@nox.session(python=NEWEST_PYTHON, allow_parallel=True)
+def newest(session):
+    """The README's commands on the newest releases. On Linux this fetches torch's CUDA build."""
+    install(session, "pytest", "hypothesis", "uv")
+    plain = {"UV_FIND_LINKS": None, "UV_TORCH_BACKEND": None}
+    session.run("pytest", "tests/packaging", "-m", "newest", *session.posargs, env=plain)
 
 
 @nox.session(allow_parallel=True)

@@ -97,6 +97,13 @@ def install(tmp_path, repository, wheels, strangers):
     shutil.rmtree(tmp_path / "env")
 
 
+def assert_shared_commands_work(programs):
+    stored = [ROOT / f"tests/core/fixtures/results-1-int{bits}.json" for bits in (8, 4)]
+    assert "generate" in run(programs / "edgewise", "--help").stdout
+    assert "Mean KL" in run(programs / "edgewise", "compare", *stored).stdout
+    run(programs / "edgewise", "cache")
+
+
 def test_wheels_hold_no_local_path_and_pin_their_siblings(wheels):
     assert len(list(wheels.glob("*.whl"))) == len(PACKAGES)
     for path in wheels.glob("*.whl"):
@@ -117,6 +124,7 @@ def test_mnn_eval_installs_and_scores_without_torch(install, installer, source, 
     command = [programs / "mnn-eval", "-m", MODEL, "-d", "edgewise_quick", "--exact", "--fresh"]
     results = json.loads(run(*command, cwd=tmp_path).stdout)["results"]
     assert results["edgewise_quick_text"]["bits_per_byte,none"] == pytest.approx(7.2908, abs=0.01)
+    assert_shared_commands_work(programs)
     for missing, extra in [
         ([programs / "mnn-export", "any", "-o", "out"], "mnn-eval[export]"),
         ([*command, "--reference", "any"], "core[reference]"),
@@ -138,7 +146,7 @@ def test_the_batchers_first_example_runs_on_numpy_alone(install, installer, sour
     example = readme.split("```python\n")[1].split("```")[0]
     assert run(programs / "python", "-c", example, cwd=tmp_path).stdout
     message = run(programs / "edgewise", "cache", check=False).stderr
-    assert "core[eval]" in message
+    assert "core[cli]" in message
     if installer == "uv":
         program, *words = shlex.split(message.partition("Run: ")[2])
         run(BIN / program, *words)
@@ -162,24 +170,34 @@ def test_et_eval_installs_and_scores(install, source, tmp_path):
     run(*command, "--fresh", cwd=tmp_path)
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     assert results["edgewise_quick_text"]["bits_per_byte,none"] == pytest.approx(7.0722, abs=0.01)
+    assert_shared_commands_work(programs)
 
 
 @pytest.mark.parametrize("source", ["wheels", "git"])
 def test_xpu_gen_installs_and_generates(install, source, tmp_path):
     programs = install("xpu-gen", "uv", source)
     command = [programs / "xpu-gen", "-m", CONVERTED, "--n-predict", 3, "--ignore-eos", "--json"]
-    assert len(json.loads(run(*command, cwd=tmp_path).stdout)["tokens"]) == 3
+    tokens = json.loads(run(*command, cwd=tmp_path).stdout)["tokens"]
+    door = [programs / "edgewise", "generate", *command[2:], "--prompt", "What is AI?"]
+    assert json.loads(run(*door).stdout)["tokens"] == tokens
+    assert len(tokens) == 3
+    assert_shared_commands_work(programs)
+    for model, cure in (CONVERTED, "core[eval]"), (PTE, "packages/et-eval"):
+        job = "eval" if model == CONVERTED else "bench"
+        assert cure in run(programs / "edgewise", job, model, check=False).stderr
 
 
+@pytest.mark.newest
 def test_the_readmes_commands(repository, tmp_path):
-    """As they stand, with a tiny model in a folder that is named like the Hub's."""
+    """As they stand, on the newest releases that they install, with a tiny model in a folder
+    that is named like the Hub's."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (block,) = (block for block in blocks if "nox" not in block)  # .ci/run calls those
     lines = list(filter(None, (shlex.split(line, comments=True) for line in block.splitlines())))
     folder, python = tmp_path / "a café", tmp_path / "env/bin/python"
     shutil.copytree(repository / "packages", folder / "packages")
     run(BIN / "uv", "venv", "--python", sys.executable, tmp_path / "env")
-    pip = [BIN / "uv", "pip", "install", "--python", python, "-c", ROOT / "constraints.txt"]
+    pip = [BIN / "uv", "pip", "install", "--python", python, "--compile-bytecode"]
     for line in lines:
         if line[0] == "pip":
             run(*pip, *line[2:], cwd=folder)
@@ -188,6 +206,7 @@ def test_the_readmes_commands(repository, tmp_path):
     for program, *words in lines:
         if program != "pip":
             done = run(python.with_name(program), *words, cwd=folder)
+            assert not re.search("leaked|Warning|Traceback", done.stderr), done.stderr
     assert done.stdout
     shutil.rmtree(tmp_path / "env")
 

@@ -12,7 +12,7 @@ GROUP = "edgewise.runtimes"
 _SIGNS = {
     "mnn": ("mnn-eval", "an MNN model", [".mnn", "llm_config.json"]),
     "executorch": ("et-eval", "an ExecuTorch model", [".pte", ".pt2"]),
-    "xpu": ("xpu-gen", "a model for xpu-gen", ["xpu-gen.json", "openvino_model.xml"]),
+    "xpu": ("xpu-gen", "a model for xpu-gen", ["xpu-gen.json", "_model.xml"]),
 }
 
 

@@ -5,13 +5,14 @@ import atexit
 import contextlib
 import gc
 import json
+import os
 import re
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import click
 
@@ -45,9 +46,17 @@ class Command(click.Command):
         except BrokenPipeError:
             raise
         except (EdgewiseError, OSError) as error:
-            failure = click.ClickException(str(error))
-            failure.exit_code = getattr(error, "exit_code", 1)  # type: ignore[misc]
-            raise failure from error
+            try:
+                click.ClickException(str(error)).show()
+            except OSError:  # a closed pipe must not change the exit code
+                discard(sys.stderr)
+            ctx.exit(getattr(error, "exit_code", 1))
+
+
+def discard(stream: TextIO) -> None:
+    """After a failed write. What is left in the buffer would fail again at exit."""
+    with contextlib.suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def stacked(options: Iterable[Callable[[F], F]]) -> Callable[[F], F]:
