@@ -1,7 +1,6 @@
 """The end of a command: each thing is delivered even if the one before could not be."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import click
 
 from edgewise_core.errors import EdgewiseError, QualityError, reason
+from edgewise_core.system.command import discard
 
 
 class Output:
@@ -21,9 +21,7 @@ class Output:
             # Tasks can hold halves of characters, which no terminal takes.
             click.echo(text.encode(errors="replace").decode(), err=err)
         except OSError as error:
-            # What is left in the buffer would fail again at exit, and change the exit code.
-            with contextlib.suppress(OSError), Path(os.devnull).open("wb") as nowhere:
-                os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
+            discard(sys.stderr if err else sys.stdout)
             if not err and not isinstance(error, BrokenPipeError):
                 self._failures.append(f"Cannot write to standard output: {error.strerror}.")
 

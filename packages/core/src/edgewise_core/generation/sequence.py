@@ -1,10 +1,9 @@
 """One sequence to generate: the request, its state while it runs, and its result."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from edgewise_core.cursor import Cursor
 from edgewise_core.errors import UsageError
 from edgewise_core.generation.sampling import Sampler, Sampling
 from edgewise_core.logits import check_row
@@ -155,16 +154,3 @@ class Job(Decoding):
     def result(self) -> Result:
         assert self.finish_reason is not None
         return Result(self.index, self.tokens, self.finish_reason, self.text)
-
-
-def generate(
-    cursor: Cursor, prompt: Sequence[int], state: Decoding, start: int = 0
-) -> Iterator[int]:
-    """Yield each new token, after `state` has taken it. `prompt` follows `start` held tokens."""
-    tokens = prompt
-    while state.finish_reason is None:
-        token = state.sampler(cursor.last_row(tokens, start))
-        start += len(tokens)
-        tokens = [token]
-        state.push(token)
-        yield token

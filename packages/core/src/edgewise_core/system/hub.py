@@ -88,8 +88,3 @@ def _late_bar() -> Any:
                 super().refresh(*args, **options)
 
     return Bar
-
-
-def source_name(name: str | os.PathLike[str]) -> str:
-    """What to record so that `model_folder` finds the model again from any working directory."""
-    return str(Path(name).resolve() if Path(name).is_dir() else name)

@@ -17,7 +17,9 @@ from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Facts, Logits
 from edgewise_core.errors import ModelError
 from edgewise_core.generation.sampling import Sampling
-from edgewise_core.generation.sequence import Decoding, generate
+from edgewise_core.generation.scheduler import schedule
+from edgewise_core.generation.sequence import Job, Request, Result
+from edgewise_core.generation.steps import Steps
 from edgewise_core.logits import check_row, log_normaliser
 from edgewise_core.probes import probe_tokens
 from edgewise_core.scoring.plan import Ids, Stem, Unit
@@ -246,21 +248,19 @@ def complete(
     thinking = Thinking(tokenizer, prompt, asked.think_end)
     # Stop strings end the answer, and not the thinking before it.
     until = () if asked.think_end else asked.until
-    state = Decoding(
-        asked.budget,
-        stop_ids=tokenizer.stop_ids,
-        stop_strings=until,
-        tokenizer=tokenizer,
-        sampler=sampler,
+    request = Request(
+        prompt, asked.budget, stop_ids=tokenizer.stop_ids, stop_strings=until, sampler=sampler
     )
+    state: Job | Result
     _expect(length)
     if _model.generate is not None:
         _walker.enter(())
+        state = Job(request, 0, 0, tokenizer)
         text, tokens_run = _model.generate(prompt, state, asked.sampling)
         _walker.cursor.tokens_run += tokens_run
     else:
-        start = _walker.enter(stem)
-        for _ in generate(_walker.cursor, prompt[start:], state, start):
+        steps = Steps(_walker.cursor, start=_walker.enter(stem))
+        for state in schedule(steps, [request], 1, tokenizer, live=True):
             answer = thinking.answer(state.text, state.tokens)
             if answer and answer != _before(asked.until, answer):
                 break
