@@ -52,13 +52,13 @@ def everything():
 
 @nox.session(allow_parallel=True)
 def demo(session):
-    """Fetch a small model, export it to MNN at 4 bits, and compare that with its source."""
+    """Fetch a small model, export it to MNN at 4 bits, check it, and write a report."""
     install(session, "./packages/mnn-eval[export,reference]")
     model = Path("build/demo/int4")
     if not model.exists():
-        session.run("mnn-export", DEMO_MODEL, "-o", model, "--bits", "4")
+        session.run("mnn-export", DEMO_MODEL, "-o", model)
     outputs = ["-o", "build/demo/results.json", "--report", "build/demo/report.html"]
-    session.run("mnn-eval", "-m", model, "-d", "edgewise_quick", "--reference", *outputs)
+    session.run("edgewise", "check", model, "--explain", *outputs)
 
 
 @nox.session(allow_parallel=True)

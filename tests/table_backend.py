@@ -94,7 +94,7 @@ class TableBackend:
 class TableInside:
     spec: dict
 
-    def making(self):
+    def making(self, context):
         options = {bits: ["--bits", str(bits)] for bits in (4, 8, 16)}
         effort = self.spec.get("effort", "none")
         return Making(exporter="tabulate", options=options, bits=self.spec["bits"], effort=effort)
@@ -102,6 +102,6 @@ class TableInside:
     def twin(self, question):
         raise UnreadableError("A table has no matrices.")
 
-    def peak(self, threads):
+    def peak(self, texts, threads):
         cure = Change("Use float32.", {"precision": "high"})
         return Peak(self.spec.get("peak", 100), "in layer 1", cure)

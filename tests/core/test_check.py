@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from checking import kinds
+from checking import one_source_worker as one_source_worker
 from edgewise_core.check import run
 from edgewise_core.check.builtin import builtin_rounds
 from edgewise_core.check.lineup import FIRST_LOOK
@@ -33,7 +36,7 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def check(source, tmp_path, monkeypatch):
+def check(source, tmp_path, monkeypatch, one_source_worker):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(run, "open_model", lambda name, _: TableBackend(Path(name).absolute()))
 
@@ -47,14 +50,12 @@ def check(source, tmp_path, monkeypatch):
         words = ["check", name, "--threads", "1", "-o", "out.json", *options]
         go.done = done = CliRunner().invoke(edgewise, words, catch_exceptions=False)
         assert done.exit_code == code, done.output
-        assert max(map(terminal.columns, done.stdout.replace(str(source), "").split("\n"))) < 80
+        # Only a path is too long to be broken.
+        lines = done.stdout.replace(str(tmp_path.parent), "").split("\n")
+        assert max(map(terminal.columns, lines)) < 80
         return file.read(Path("out.json")).edgewise.check if code in (0, 3) else None
 
     return go
-
-
-def kinds(result):
-    return [cause.kind for cause in result.causes]
 
 
 def test_an_exact_export_is_faithful_and_says_what_its_source_says(check):
@@ -250,8 +251,48 @@ def test_the_status_line_leaves_no_mark_on_a_terminal(source, tmp_path):
             shown = part + shown[len(part) :]
         screen += [shown.rstrip()] * ("Loading the source" not in shown)
     assert b"Running the model" in written
-    assert screen[0].startswith("Model   model, ")
-    assert screen[0].endswith("cpu")
+    assert screen[0] == "Model   model, 0.4 MB"
+
+
+def test_the_report_leads_with_the_verdict_and_names_no_folder(check, source, tmp_path):
+    chats = tmp_path / "private" / "chats.jsonl"
+    chats.parent.mkdir()
+    ask = {"role": "user", "content": "<script>alert(1)</script> " + "elephant " * 70}
+    chats.write_text(json.dumps({"messages": [ask, {"role": "assistant", "content": "Yes."}]}))
+    options = ["--chats", str(chats), "--max-kl", "0.01", "--report", "page.html"]
+    result = check(*options, noise=1, bits=4, code=3)
+    html = Path("page.html").read_text()
+    top, _, rest = html.partition("Replies</h2>")
+    processor = file.read(Path("out.json")).edgewise.model.processor
+    facts = ["Fail: damaged", "model0", source.name, "MB", "table 1", processor, result.date]
+    assert all(fact in top for fact in [*facts, "tabulate", "bound 0.01"])
+    assert "KL by position" in rest
+    assert "&lt;script&gt;" in rest
+    assert "elephant […] elephant" in rest
+    assert not any(word in html for word in ("<script", "private", str(tmp_path.parent)))
+
+
+def test_the_report_maps_the_blame_and_picks_among_several(check):
+    check(noise=1)
+    whole = json.loads(Path("out.json").read_text())
+    kl = whole["edgewise"]["check"]["kl"]
+    shares = {
+        "model.layers.1.mlp.down_proj": 0.6,
+        "lm_head": 0.3,
+        "model.layers.0.mlp.up_proj": 0.1,
+    }
+    whole["edgewise"]["check"]["blame"] = [{"name": n, "kl": s * kl} for n, s in shares.items()]
+    Path("rough.json").write_text(json.dumps(whole))
+    check(noise=0.05)
+    words = ["compare", "rough.json", "out.json", "--report", "page.html"]
+    assert CliRunner().invoke(edgewise, words, catch_exceptions=False).exit_code == 0
+    html = Path("page.html").read_text()
+    assert "out is nearest to the source" in html.partition("<table")[0]
+    rows = re.findall("<tr>(.*?)</tr>", html.partition('<table class="heat">')[2])
+    cells = [re.findall("<t[hd][^>]*>([^<]*)", row) for row in rows[:3]]
+    assert cells == [["Layer", "up", "down"], ["0", "10.0", ""], ["1", "", "60.0"]]
+    assert "head 30.0" in html
+    assert " 60% model.layers.1.mlp.down_proj" in terminal.render(file.read(Path("rough.json")))
 
 
 def test_wrapping_keeps_words_whole_and_counts_wide_characters():

@@ -6,6 +6,7 @@ import pytest
 
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.check.builtin import builtin_samples
+from edgewise_core.check.lineup import MOST_TEXTS, user_lineup
 from edgewise_core.check.measure import Yardstick
 from edgewise_core.check.samples import Sample, encode
 from edgewise_core.check.user_file import read_samples
@@ -138,6 +139,21 @@ def test_a_book_in_one_paragraph_is_read_in_parts(tmp_path, unit):
         "字" * 1000,
     }
     assert samples[1].place.endswith("line 1, part 2")
+
+
+def test_a_sorted_file_with_copies_is_mixed_and_every_kind_comes_first(tmp_path):
+    lines = [json.dumps({"text": f"Text {n}"}) for n in range(5) for _ in range(100)]
+    lines.append(json.dumps({"messages": [{"role": " User ", "content": "Hi"}]}))
+
+    def lineup(lines):
+        samples = read(tmp_path, " ".join(lines))
+        assert len({sample.place for sample in samples}) == len(lines)
+        return user_lineup(lambda some: [encode(s, ByteTokenizer()) for s in some], 99, samples)
+
+    first = [entry.sample for entry in lineup(lines).entries[:18]]
+    assert len({sample.text for sample in first}) == 6
+    assert len(lineup(lines).entries) == MOST_TEXTS
+    assert lineup(lines).fingerprint == lineup(lines[::-1]).fingerprint
 
 
 @pytest.mark.parametrize(

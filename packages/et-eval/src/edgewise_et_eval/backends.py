@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,6 +17,9 @@ from edgewise_core.source.record import Record
 from edgewise_core.tokenizer_files import tokenizer_files
 from edgewise_core.workers.process import thread_limits
 from edgewise_et_eval.engine.vocabulary import tokenizer_beside
+
+if TYPE_CHECKING:
+    from edgewise_core.check.inside import Inside
 
 _TORCH_BYTES = 400 * 2**20
 _SETTINGS: Mapping[str, click.ParamType[Any]] = {
@@ -57,6 +60,11 @@ class PteBackend:
         # XNNPACK repacks the weights, and the caches and logits are planned on top.
         copies = 2 if self.device_tokenizer else 1
         return _TORCH_BYTES + copies * int(2.5 * _size([self.path, *filter(None, [self.ptd])]))
+
+    def inside(self) -> "Inside":
+        from edgewise_et_eval.inside import PteInside
+
+        return PteInside(self.path, self.ptd, self.method)
 
     def load(self, threads: int) -> Model:
         # The attention kernel calls torch's BLAS from each of ExecuTorch's threads. If every one

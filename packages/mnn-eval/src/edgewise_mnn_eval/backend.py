@@ -4,12 +4,15 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgewise_core.backend import Model, Opening
 from edgewise_core.bench.loop import Bare
 from edgewise_core.errors import UsageError
 from edgewise_mnn_eval.files.folder import ModelFolder, is_mnn
+
+if TYPE_CHECKING:
+    from edgewise_core.check.inside import Inside
 
 
 class MnnBackend:
@@ -42,6 +45,11 @@ class MnnBackend:
         expanded = self.folder.settings["memory"] != "low" or bits == 16
         one_copy = weights * (32 / bits if expanded else 1.3)
         return int(one_copy * (2 if self._tree else 1)) + 400 * 2**20
+
+    def inside(self) -> "Inside":
+        from edgewise_mnn_eval.inside import MnnInside
+
+        return MnnInside(self.folder)
 
     def load(self, threads: int) -> Model:
         from edgewise_mnn_eval.engine.loading import load

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgewise_core.backend import Model, Opening
 from edgewise_core.chat import ChatTemplate
@@ -36,6 +36,9 @@ from edgewise_xpu_gen.weights.kinds import (
     find_model,
     kind_of,
 )
+
+if TYPE_CHECKING:
+    from edgewise_core.check.inside import Inside
 
 CACHE_PRECISIONS = ("f32", "f16", "u8")
 ACTIVATION_GROUPS = (0, 32, 64, 128)
@@ -96,6 +99,11 @@ class XpuBackend:
     def memory(self) -> int:
         size = sum(file.stat().st_size for file in engine_files(self.model, self.kind))
         return _copies(self.engine, self.device) * size + _PROCESS_BYTES
+
+    def inside(self) -> "Inside":
+        from edgewise_xpu_gen.inside import XpuInside
+
+        return XpuInside(self)
 
     def load(self, threads: int) -> Model:
         check_settings(None, threads)

@@ -151,13 +151,13 @@ class Advisor:
     """Those of this check that hold for another export too."""
     settings: Mapping[str, object]
     chats: str | None
+    on: str | None
 
     def steps(self, causes: Sequence[Cause], good: bool, explained: bool) -> list[Step]:
         """`good` is a pass with a grade of close or better."""
         cure = next(filter(None, map(self._cure, causes)), [])
         if good:
-            bench = ["edgewise", "bench", self.model, *_set(self.settings)]
-            ship = Step(text="It can be shipped. Time it:", command=shlex.join(bench))
+            ship = Step(text="It can be shipped. Time it:", command=self._other("bench"))
             if causes and causes[0].kind in ("headroom", "position", "graph"):
                 return cure or [ship]
             closer = [Step(text=f"To come closer: {s.text}", command=s.command) for s in cure[:1]]
@@ -167,8 +167,12 @@ class Advisor:
             return [*cure, Step(text="To see where the loss comes from:", command=again)]
         if cure:
             return cure
-        tasks = ["edgewise", "eval", self.model, *_set(self.settings), "--reference", self.source]
-        return [Step(text="See what that costs on tasks:", command=shlex.join(tasks))]
+        tasks = self._other("eval", "--reference", self.source)
+        return [Step(text="See what that costs on tasks:", command=tasks)]
+
+    def _other(self, command: str, *more: str) -> str:
+        where = ["--on", self.on] if self.on else []
+        return shlex.join(["edgewise", command, self.model, *_set(self.settings), *where, *more])
 
     def _cure(self, cause: Cause) -> list[Step]:
         making, peak, kind = self.evidence.making, self.evidence.peak, cause.kind

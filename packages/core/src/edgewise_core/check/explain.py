@@ -67,19 +67,22 @@ def explain(
     )
     notes = []
     # Rounding's noise cannot be repeated, but its size can.
-    unexplained = parts.residue > max(3 * parts.activations + 0.002, here / 4)
+    wrong = not twin.unread and parts.residue > max(3 * parts.activations + 0.002, here / 4)
     if twin.unread:
         notes.append(
             f"{len(twin.unread)} of the source's matrices, such as {twin.unread[0]}, were not "
             "found in the file. Their share is missing, and the graph is not tested."
         )
     total = sum(twin.shares.values())
+    # A scale that one matrix gains and the next loses shows as two shares that cancel.
+    if -sum(share for share in twin.shares.values() if share < 0) > max(total, 1e-4):
+        return Explanation(parts, notes=[_UNLIKE], graph_is_wrong=wrong)
     if total > 0 and not 2 / 3 < total / max(twin.both, 1e-9) < 1.5 and twin.both > 0.002:
         notes.append("The damage is too large to be split exactly. Trust the shares' order only.")
     # The split is of these few texts. It is scaled to all that were measured.
     scale = twin.both / total * measured.kl / here if total > 0 and here > 0 else 0
     shares = [Blame(name=name, kl=share * scale) for name, share in twin.shares.items()]
-    return Explanation(parts, shares, notes, unexplained and not twin.unread)
+    return Explanation(parts, shares, notes, wrong)
 
 
 def _chosen(measured: Measurement, late: bool) -> list[Scored]:

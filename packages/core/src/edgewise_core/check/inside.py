@@ -89,10 +89,13 @@ class Twin:
 class Inside(Protocol):
     """It is pickled to workers, as its backend is."""
 
-    def making(self) -> Making: ...
+    def making(self, context: int | None) -> Making:
+        """Another export should keep the `context`."""
+        ...
 
     def twin(self, question: Question) -> Twin:
         """Runs in a worker. Raises `UnreadableError`."""
         ...
 
-    # It may also have `peak(threads) -> Peak | None`, which runs in a worker of its own.
+    # It may also have `peak(texts, threads) -> Peak | None`. That runs in a worker of its own,
+    # on a few short lists of ids.

@@ -1,5 +1,6 @@
 """Which texts are scored, and in what order. A check takes them a round at a time."""
 
+import collections
 import hashlib
 import itertools
 import json
@@ -76,7 +77,7 @@ def user_lineup(encode: Encoder, window: int, samples: Sequence[Sample]) -> Line
     """In an order that their content fixes, since files are often sorted by topic or by date.
     One of each kind comes first."""
     window = min(window, LONGEST)
-    shuffled = sorted(samples, key=_digest)
+    shuffled = _shuffled(samples)
     firsts = {sample.kind: sample for sample in reversed(shuffled)}.values()
     rest = (sample for sample in shuffled if all(sample is not first for first in firsts))
     entries, tokens = [], 0
@@ -95,6 +96,12 @@ def _kinds_and_unfit(entries: Sequence[Entry], window: int) -> tuple[list[str], 
     return list(dict.fromkeys(entry.sample.kind for entry in entries)), unfit
 
 
-def _digest(sample: Sample) -> bytes:
-    turns = [(message["role"], message["content"]) for message in sample.messages]
-    return hashlib.sha256(json.dumps([sample.text, turns]).encode()).digest()
+def _shuffled(samples: Sequence[Sample]) -> list[Sample]:
+    copies = collections.Counter[str]()
+
+    def order(sample: Sample) -> bytes:
+        content = json.dumps([sample.text, [(m["role"], m["content"]) for m in sample.messages]])
+        copies[content] += 1  # or the first look could be at one text, 18 times
+        return hashlib.sha256(f"{copies[content]} {content}".encode()).digest()
+
+    return sorted(samples, key=order)

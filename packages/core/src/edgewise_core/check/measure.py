@@ -109,13 +109,13 @@ def in_worker(
     return RemoteModel(backend, workers=1, threads=threads, fresh=fresh, on=on, notify=notify)
 
 
-def start_both(source: RemoteModel, model: RemoteModel, *, elsewhere: bool = False) -> bool:
-    """Load them side by side if both fit in memory. Otherwise each makes way for the other."""
+def start_source(source: RemoteModel, model: RemoteModel, *, elsewhere: bool = False) -> bool:
+    """Load it in the background, if it may be needed and both fit in memory; and say if they do.
+    Otherwise each makes way for the other."""
     needed = source.backend.memory() + model.backend.memory()
     together = elsewhere or needed < 0.8 * machine.free_memory()
     if not together:
         source.before_start, model.before_start = model.unload, source.unload
-    model.start()
     if together and not (isinstance(source.backend, SourceBackend) and recall_source(source)):
         source.start()
     return together
@@ -286,7 +286,7 @@ class Yardstick:
     def measure(self, model: Backend) -> Measurement:
         source, remote = self._source, in_worker(model, self._threads, False, silent)
         with contextlib.closing(remote), contextlib.closing(source.remote):
-            start_both(source.remote, remote)
+            start_source(source.remote, remote)
             context = remote.description.facts.context_length
             window = window_of(context, source.description.facts.context_length)
             if self._samples:

@@ -7,7 +7,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from edgewise_core.backend import Opening
 from edgewise_core.check import causes, shipped
-from edgewise_core.check.builtin import builtin_prompts
+from edgewise_core.check.builtin import builtin_prompts, builtin_rounds
 from edgewise_core.check.explain import Explanation, explain
 from edgewise_core.check.inside import Inside, Making, Peak
 from edgewise_core.check.lineup import FIRST_LOOK, Lineup, builtin_lineup, user_lineup
@@ -26,7 +26,7 @@ from edgewise_core.check.measure import (
     Trial,
     in_worker,
     refuse_if_empty,
-    start_both,
+    start_source,
     window_of,
 )
 from edgewise_core.check.samples import Sample
@@ -45,6 +45,7 @@ from edgewise_core.workers.remote import RemoteModel
 
 _SHOWN = 3
 _SHOWN_CHARACTERS = 200
+_PEAK_TOKENS = 16
 Status = Callable[[str], None]
 
 
@@ -83,7 +84,7 @@ class Request:
 def check(request: Request, notify: Notify = log, outputs: Sequence[Path] = ()) -> schema.Results:
     """`outputs` are files that the caller will write. They are refused before any long work."""
     started = time.perf_counter()
-    samples = read_samples(request.chats) if request.chats else []
+    samples = _named_briefly(request.chats) if request.chats else []
     with contextlib.ExitStack() as stack:
         stack.enter_context(own_environment())
         opening = Opening(
@@ -109,6 +110,14 @@ def check(request: Request, notify: Notify = log, outputs: Sequence[Path] = ()) 
     return results
 
 
+def _named_briefly(path: Path) -> list[Sample]:
+    """Their places come into reports, which name no folder."""
+    return [
+        replace(sample, place=sample.place.replace(str(path), path.name, 1))
+        for sample in read_samples(path)
+    ]
+
+
 def _check(
     request: Request, samples: Sequence[Sample], model: RemoteModel, source: Source, status: Status
 ) -> schema.About:
@@ -116,10 +125,12 @@ def _check(
     assert isinstance(original, SourceBackend)
     inside: Inside | None = getattr(model.backend, "inside", lambda: None)()
     status("Loading")
-    together = start_both(source.remote, model, elsewhere=bool(request.on))
-    about, notes = model.description, []
+    together = start_source(source.remote, model, elsewhere=bool(request.on))
 
     # All of the model's own work comes first, while transformers is being imported.
+    notes: list[str] = []
+    peak = _peak(inside, source, notes)
+    about = model.description
     if system := about.chat.system if about.chat else None:
         notes.append(f"The source was given the app's system prompt too: {system!r}")
     window = window_of(about.facts.context_length, original.checkpoint.context_length)
@@ -145,7 +156,7 @@ def _check(
     faulty = any(finding.fault for finding in findings)
     measured, sure = _until_settled(trial, request.max_kl, faulty, status)
 
-    making = inside.making() if inside else None
+    making = inside.making(about.facts.context_length) if inside else None
     explanation = Explanation()
     if explained := request.explain or bool(inside and _needs_twin(measured, making)):
         status("Setting the file's weights in the source")
@@ -153,12 +164,11 @@ def _check(
         explanation = explain(inside, source, model, measured, blame=request.explain, late=late)
     source.remote.close()
     model.close()
-    status("Looking for values that float16 cannot hold")
     evidence = causes.Evidence(
         measured=measured,
         findings=findings,
         unseen=_unseen(lineup),
-        peak=_peak(inside, source.remote, notes),
+        peak=peak,
         making=making,
         explanation=explanation,
         max_kl=request.max_kl,
@@ -171,6 +181,7 @@ def _check(
         source=original.name,
         options=request.repeated(),
         settings=request.settings,
+        on=request.on,
         chats=str(request.chats) if request.chats else None,
     )
     good = bool(verdict.passed) and verdict.grade in ("faithful", "close")
@@ -282,11 +293,13 @@ def _left_out(lineup: Lineup) -> Iterator[str]:
         yield f"{cut} of the texts went past {lineup.window:,} tokens, and counted only so far."
 
 
-def _peak(inside: Inside | None, here: RemoteModel, notes: list[str]) -> Peak | None:
+def _peak(inside: Inside | None, source: Source, notes: list[str]) -> Peak | None:
     if not (measure := getattr(inside, "peak", None)):
         return None
+    # The largest values are at a text's first token, and at its first punctuation.
+    texts = [ids[:_PEAK_TOKENS] for ids, _ in source.encode(builtin_rounds(chats=source.chats)[0])]
     try:
-        peak: Peak | None = here.once(measure, here.threads, threads=here.threads)
+        peak: Peak | None = source.remote.once(measure, texts[1:4], 1)
         return peak
     except EdgewiseError as error:
         notes.append(f"Whether its values fit float16 could not be measured: {error}")

@@ -1,5 +1,7 @@
 """Reading the user's own conversations or text."""
 
+import collections
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -49,14 +51,19 @@ def read_samples(path: Path) -> list[Sample]:
             line += part.count("\n")
     if not samples:
         raise UsageError(f"{path} is empty. Give text, or conversations as JSON Lines.")
+    # A place names its sample, and a line can hold several.
+    counts = collections.Counter[str]()
+    for index, sample in enumerate(samples):
+        counts[sample.place] += 1
+        if (count := counts[sample.place]) > 1:
+            samples[index] = dataclasses.replace(sample, place=f"{sample.place}, part {count}")
     return samples
 
 
 def _pieces(place: str, text: str) -> list[Sample]:
     """A book in one paragraph would count as one text, and only as far as the context goes."""
-    first, *others = _PIECE.findall(text)
-    rest = [(f"{place}, part {n}", piece) for n, piece in enumerate(others, 2) if piece.strip()]
-    return [Sample(place=at, kind="text", text=piece) for at, piece in [(place, first), *rest]]
+    pieces = filter(str.strip, _PIECE.findall(text))
+    return [Sample(place=place, kind="text", text=piece) for piece in pieces]
 
 
 def _sample(place: str, value: Any) -> Sample:
@@ -84,7 +91,7 @@ def _message(turn: Any) -> dict[str, Any]:
     if not isinstance(turn, dict):
         raise UsageError(f"A message must be an object in braces. {_FORMS}")
     fields = _lower(turn)
-    speaker = str(fields.pop("role", fields.pop("from", None))).lower()
+    speaker = str(fields.pop("role", fields.pop("from", None))).strip().lower()
     if speaker not in _ROLES:
         raise UsageError(f"A message has the role {speaker!r}. Use one of {', '.join(_ROLES)}.")
     content = fields.pop("content", fields.pop("value", None))

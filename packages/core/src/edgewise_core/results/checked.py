@@ -9,6 +9,7 @@ from edgewise_core.results.schema import Check, Ran, Results
 FAULTS = frozenset({"tokenizer", "template", "stop tokens", "overflow"})
 """The kinds of cause that make a model broken whatever its KL."""
 _LAYER = re.compile(r"\blayers\.(\d+)\.(.+)")
+_ROLES = ["qkv", "q", "k", "v", "o", "gate_up", "gate", "up", "down"]
 
 
 def figure(kl: float) -> str:
@@ -45,6 +46,9 @@ def reasons(check: Check) -> Iterator[str]:
         yield f"That alone would be {grade_of(check.kl)}; it is broken by {what}."
     else:
         yield MEANINGS[check.grade]
+    if check.settled is False:
+        question = "the grade" if bound is None else "the side of the bound"
+        yield f"That holds for these texts; others like them might change {question}."
     if any(cause.kind == "unseen" for cause in check.causes):
         yield "It fails because a kind of text could not be tried."
     elif check.passed and check.grade == "damaged" and bound is None:
@@ -58,9 +62,7 @@ def evidence(check: Check) -> str:
     texts = f"{texts} in {check.chats}" if check.chats else f"{count} built-in texts"
     seen = f"{check.tokens:,} tokens of {texts}"
     question = "the grade" if check.max_kl is None else "the side of the bound"
-    if check.settled:
-        return f"{seen} settled {question}"
-    return f"{seen}; other texts like them might change {question}"
+    return f"{seen} {'settled' if check.settled else 'did not settle'} {question}"
 
 
 def agreement(check: Check) -> str | None:
@@ -92,6 +94,16 @@ def role_in_words(check: Check, role: str) -> str:
     return f"{role}, all layers" if layered and role not in ("head", "embedding") else role
 
 
+def runtime(model: Ran) -> str:
+    arithmetic = model.settings.get("arithmetic")
+    return f"{model.runtime} {model.version}, {model.device}" + f", {arithmetic}" * bool(arithmetic)
+
+
 def megabytes(model: Ran) -> str:
     """In millions of bytes, as the exporters and --max-mb count."""
     return f"{model.size_mb * 2**20 / 1e6:,.1f} MB"
+
+
+def role_order(role: str) -> tuple[int, str]:
+    """As a layer uses its matrices."""
+    return _ROLES.index(role) if role in _ROLES else len(_ROLES), role

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from edgewise_core.errors import require
-from edgewise_core.results import compare
+from edgewise_core.results import check_page, checked, compare, speeds
 from edgewise_core.results.file import check_writable
 from edgewise_core.results.schema import Results
 from edgewise_core.results.summary import Table, describe_run, score_table
@@ -45,8 +45,6 @@ def source_name(run: Results) -> str | None:
 
 
 def write(runs: compare.Runs, path: Path) -> None:
-    from edgewise_core.results.charts import draw
-
     models = [
         m for run in runs.values() for m in (run.edgewise.model, run.edgewise.reference_model)
     ]
@@ -63,12 +61,19 @@ def write(runs: compare.Runs, path: Path) -> None:
         for table in (compare.tables(runs) if len(runs) > 1 else [])
     ]
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    environment.filters["private"] = private
+    environment.filters |= {"private": private, "kl": checked.figure}
+    (first, *others), charts = runs.values(), []
+    if others or first.results or first.edgewise.bench:  # a check alone needs no matplotlib
+        from edgewise_core.results.charts import draw
+
+        charts = draw(runs)
+    told = [cause.text for cause in first.edgewise.check.causes] if first.edgewise.check else []
     html = environment.get_template("page.html").render(
         runs=[_section(label, run) for label, run in runs.items()],
         tables=tables,
-        cautions=compare.cautions(runs),
-        charts=draw(runs),
+        pick=compare.pick(runs),
+        cautions=[caution for caution in compare.cautions(runs) if caution not in told],
+        charts=charts,
     )
     with staged(path.resolve()) as partial:
         partial.write_text(html, encoding="utf-8", errors="replace")
@@ -89,6 +94,8 @@ def _section(label: str, run: Results) -> dict[str, Any]:
         "source": source_name(run),
         "paired": reference_tables(run),
         "scores": score_table(run),
+        "speeds": speeds.table(run),
+        "view": check_page.view(run, model_name(about.model.path), source_name(run)),
         "lines": describe_run(run),
         "worst": sorted(worst, key=lambda pair: -pair[1].kl)[:_EXAMPLES],
         "parted": sorted(parted, key=lambda pair: pair[1].character)[:_EXAMPLES],

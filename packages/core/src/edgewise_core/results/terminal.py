@@ -68,10 +68,10 @@ def render(results: Results) -> str:
 
 def _facts(results: Results, check: Check) -> Iterator[str]:
     model = results.edgewise.model
-    runtime = f"{model.runtime} {model.version}, {model.device}"
     kinds = ", ".join(f"{kind} {figure(kl)}" for kind, kl in check.by_kind.items())
     rows = {
-        "Model": f"{model_name(model.path)}, {checked.megabytes(model)}, on {runtime}",
+        "Model": f"{model_name(model.path)}, {checked.megabytes(model)}",
+        "Ran on": ", ".join(filter(None, [checked.runtime(model), model.processor])),
         "Source": source_name(results),
         "Texts": checked.evidence(check),
         "KL": kinds if len(check.by_kind) > 1 else None,

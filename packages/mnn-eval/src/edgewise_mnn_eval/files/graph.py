@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from flatbuffers.table import Table
 
@@ -14,6 +15,25 @@ _EXTERNAL = {7: 9, 9: 6, 88: 5}  # by kind of parameter: Blob, Convolution2D, La
 _CONVOLUTION, _CONVOLUTION_QUANT, _QUANT_TYPE, _FLOAT16 = 9, 3, 2, 3
 _NET_TENSOR_NAMES, _OP_INPUTS, _LAYER_NORM = 7, 0, 88
 MAX_OPS, _MAX_PARTS = 2_000_000, 64
+_ROWS, _COLUMNS, _QUANT_BITS, _QUANT_LEAST, _QUANT_ZEROS, _QUANT_SCALES = 10, 11, 7, 8, 9, 15
+
+
+class Product(NamedTuple):
+    rows: int
+    columns: int
+    bits: int
+    offset: int
+    weight_bytes: int
+    scale_bytes: int
+    scale_type: str
+    zeros: bool
+    """Whether each block has a zero before its scale."""
+    least: int
+    """The code that a block's zero stands for."""
+
+    @property
+    def blocks(self) -> int:
+        return self.scale_bytes // int(self.scale_type[1]) // (1 + self.zeros)
 
 
 def weight_bytes(graph: Path) -> int:
@@ -35,6 +55,40 @@ def activations(graph: Path) -> list[str]:
     ]
     names = net.Vector(_field(net, _NET_TENSOR_NAMES))
     return [net.String(names + 4 * index).decode() for index in dict.fromkeys(firsts)]
+
+
+def products(graph: Path) -> list[Product]:
+    """The main graph's matrices that lie in the weight file, in the order of their use."""
+    data = graph.read_bytes()
+    ops = _tables(Table(data, Table(data, 0).Indirect(0)), _NET_OPS)
+    found = (_product(_child(op, _OP_MAIN)) for op in ops if _kind(op) == _CONVOLUTION)
+    return [product for product in found if product]
+
+
+def _product(main: Table) -> Product | None:
+    external = _EXTERNAL[_CONVOLUTION]
+    if _length(main, external) < 3 or not _field(main, _CONVOLUTION_QUANT):
+        return None
+    offset, weights, scales = struct.unpack_from(
+        "<3q", main.Bytes, main.Vector(_field(main, external))
+    )
+    common, quant = _child(main, 0), _child(main, _CONVOLUTION_QUANT)
+    rows, columns = _number(common, _ROWS), _number(common, _COLUMNS)
+    half = _number(quant, _QUANT_TYPE) == _FLOAT16
+    bits = 16 if half else _number(quant, _QUANT_BITS)
+    # A header holds the shape and every level. Without that many, the codes are packed otherwise.
+    header = weights - rows * columns * bits // 8
+    if not 0 < bits <= 16 or header not in ((0,) if half else (6 + 2**bits, 10 + 2**bits)):
+        return None
+    zeros, least = bool(_number(quant, _QUANT_ZEROS)), _number(quant, _QUANT_LEAST)
+    scale_type = "f2" if _number(quant, _QUANT_SCALES, "b") else "f4"
+    least = 0 if least > 0 or not zeros else least or -128
+    return Product(rows, columns, bits, offset, weights, scales, scale_type, zeros, least)
+
+
+def _number(table: Table, number: int, form: str = "i") -> int:
+    offset = _field(table, number)
+    return struct.unpack_from(f"<{form}", table.Bytes, table.Pos + offset)[0] if offset else 0
 
 
 def _largest(graph: Path, measure: Callable[[Table], int]) -> int:
