@@ -17,6 +17,15 @@ _STARTS = 3
 _LINKS = 4
 
 
+def _cure(death: WorkerDiedError) -> str:
+    if "SIGILL" in str(death):
+        return "The runtime or a library was built for a newer processor. Install another build."
+    return (
+        "A file is damaged, so copy or export the model again; or memory is short, so use fewer "
+        "--workers."
+    )
+
+
 class JobError(EdgewiseError):
     def __init__(self, index: int, cause: BaseException) -> None:
         super().__init__(str(cause))
@@ -100,9 +109,7 @@ class Pool(Generic[S]):
                 except WorkerDiedError as death:
                     if (failed_starts := failed_starts + 1) == _STARTS:
                         raise EdgewiseError(
-                            f"The worker that was loading the model {death}. A file is damaged, so "
-                            "copy or export the model again; or memory is short, so use fewer "
-                            "--workers."
+                            f"The worker that was loading the model {death}. {_cure(death)}"
                         ) from None
                 finally:
                     worker.close()
