@@ -145,7 +145,7 @@ def test_the_users_samples_fill_three_rows_in_four(tmp_path):
     ours = [row for row in rows if "zz" in tokenizer.decode(row)]
     assert len({tuple(row) for row in ours}) == 24
     assert all(row[0] == tokenizer.bos_id and len(row) <= 20 for row in ours)
-    chat = builtin_samples()[-1]
+    chat = Sample(place="", kind="chat", messages=[{"role": "user", "content": "Be polite."}])
     rows = calibration.starts(tokenizer, [chat], 32, 512)
     assert sum("polite" in tokenizer.decode(row) for row in rows) == 1
 
@@ -180,3 +180,10 @@ def test_damaged_weights_get_a_message(tmp_path):
     with pytest.raises(ModelError, match="NaN"), quantised(folder, tmp_path, XNNPACK):
         pass
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_no_calibration_question_is_among_the_checks_samples():
+    checked = [s.text or s.messages[0]["content"] for s in builtin_samples()]
+    seeds = [seed for seed in calibration._REQUESTS.split("|") if len(seed) > 12]
+    assert len(checked) > 15
+    assert not [seed for seed in seeds if any(seed in text for text in checked)]

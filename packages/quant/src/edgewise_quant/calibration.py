@@ -31,7 +31,7 @@ _REQUESTS = (
     "Translate into French: I am tired.|Why is the sky blue?|"
     "Write an email that asks for a day off.|Plan a weekend in Rome.|"
     "Summarise the plot of Hamlet.|What does a database index do?|Hello! How are you?|"
-    "Write a poem about rain.|Solve 3x + 5 = 20.|Describe a car as JSON.|How do I cook rice?|"
+    "Write a poem about rain.|Factor x^2 - 9x.|Describe a car as JSON.|How do I cook rice?|"
     "Compare cats and dogs as pets.|What causes inflation?|¿Qué es la fotosíntesis?|"
     "I cannot sleep. Any advice?|Explain recursion in JavaScript.|List the planets in order.|"
     "Correct this: He go to school every days."
