@@ -41,7 +41,8 @@ def find_model(name: str | os.PathLike[str]) -> tuple[Checkpoint, Kind]:
     """Of a Hub model only the small files are fetched, so that it can be refused early."""
     model = Checkpoint.find(name)
     refuse_adapter(model.name, model.folder)
-    return model, kind_of(model.fetch(MANIFEST, RECORD, EXPORT, LANGUAGE))
+    # With config.json, since the Hub's client warns when nothing matches.
+    return model, kind_of(model.fetch("config.json", MANIFEST, RECORD, EXPORT, LANGUAGE))
 
 
 def engine_files(model: Checkpoint, kind: Kind, *, code: bool = False) -> list[Path]:
