@@ -1,4 +1,4 @@
-"""The table behind the grades' limits. Usage: check_grades.py QUESTIONS MODEL...
+"""The table behind the grades' limits. Usage: check_grades.py SOURCE QUESTIONS MODEL...
 
 For each export: its check, and how many of arc_easy's first QUESTIONS it answers otherwise than its
 source does. It needs the Hub, or EDGEWISE_DATA_DIR.
@@ -12,13 +12,13 @@ from pathlib import Path
 
 from measure import BIN
 
-questions, *models = sys.argv[1:]
+source, questions, *models = sys.argv[1:]
 
 
 def edgewise(*words):
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "results.json")
-        command = [BIN / "edgewise", *words, "--reference", "--threads", "1", "-o", output]
+        command = [BIN / "edgewise", *words, "--reference", source, "--threads", "1", "-o", output]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode not in (0, 3):
             raise SystemExit(done.stderr)

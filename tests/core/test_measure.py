@@ -10,10 +10,16 @@ from edgewise_core.check.lineup import MOST_TEXTS, user_lineup
 from edgewise_core.check.measure import Yardstick
 from edgewise_core.check.samples import Sample, encode
 from edgewise_core.check.user_file import read_samples
+from edgewise_core.cursor import Cursor
 from edgewise_core.errors import UsageError
+from edgewise_core.generation.sequence import Request
+from edgewise_core.generation.steps import complete
 from edgewise_core.logits import kl_divergence
+from edgewise_core.probes import probe_tokens
+from edgewise_core.source.backend import SourceBackend
 from edgewise_core.testing import all_logits
 from fake_backend import ByteTokenizer
+from families import save_family
 from noisy_backend import NoisyBackend
 
 CHAT = [
@@ -180,3 +186,18 @@ def test_errors_name_the_line(tmp_path, line, message):
 def test_files_with_no_text(tmp_path, data, message):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, data, "notes.txt")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2", "gpt2"])
+def test_replies_written_together_are_those_written_alone(family, tmp_path):
+    save_family(tmp_path, family, dtype="bfloat16")
+    (tmp_path / "generation_config.json").write_text('{"do_sample": true, "repetition_penalty": 9}')
+    model = SourceBackend(str(tmp_path)).load(1)
+    prompts = [probe_tokens(model.engine.facts, length, seed=length) for length in (3, 20, 130)]
+
+    def alone(stops):
+        requests = (Request(prompt, 12, stop_ids=stops) for prompt in prompts)
+        return [complete(Cursor(model.engine), one, model.tokenizer).tokens for one in requests]
+
+    stops = {alone(())[0][4]}
+    assert model.engine.write_together(prompts, 12, stops) == alone(stops)
