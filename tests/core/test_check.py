@@ -295,6 +295,11 @@ def test_the_report_maps_the_blame_and_picks_among_several(check):
     assert " 60% model.layers.1.mlp.down_proj" in terminal.render(file.read(Path("rough.json")))
 
 
+def test_a_check_imports_neither_lm_eval_nor_torch():
+    code = "import sys, edgewise_core.check.run; print({'lm_eval', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 def test_wrapping_keeps_words_whole_and_counts_wide_characters():
     text = "An \x1b[31mextraordinarily long " + "字" * 30 + "\n\n    indented"
     lines = terminal.wrap(text, 20)

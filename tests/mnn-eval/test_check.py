@@ -40,9 +40,10 @@ def test_shares_add_up_and_following_the_advice_lowers_kl(source, export, tmp_pa
 
 def test_a_damaged_matrix_comes_first(source, export, tmp_path):
     folder = export(altered(source, tmp_path / "hurt", hurt), tmp_path / "int8", bits=8)
-    result = checked(folder, reference=str(source), explain=True)
+    result = checked(folder, reference=str(source), explain=True, max_kl=0.001)
     assert result.blame[0].name == HURT
     assert result.blame[0].kl > 0.8 * result.kl
+    assert HURT in result.causes[0].text
     assert_explained(result)
 
 

@@ -11,9 +11,10 @@ import numpy as np
 
 from edgewise_core.check.builtin import LONG
 from edgewise_core.check.explain import Explanation
-from edgewise_core.check.inside import UNROUNDED, Change, Making, Peak
+from edgewise_core.check.inside import ACTIVATIONS, UNROUNDED, Change, Making, Peak
 from edgewise_core.check.measure import Measurement
 from edgewise_core.evaluation.checks import Finding
+from edgewise_core.results.checked import FAULTS
 from edgewise_core.results.grades import LIMITS, grade_of
 from edgewise_core.results.page import model_name
 from edgewise_core.results.schema import Cause, Span, Step
@@ -122,12 +123,14 @@ class Evidence:
             return
         if parts:
             shares = {"weights": parts.weights, "activations": parts.activations}
-            whole = max(parts.measured, sum(shares.values()))
-            what = {"weights": "the weights", "activations": "the activations to 8 bits"}
+            whole = sum(shares.values())
+            if self.explanation.graph_is_wrong:
+                whole = max(whole, parts.measured)
             for kind in sorted(shares, key=lambda kind: -shares[kind]):
-                if shares[kind] > 0.2 * whole:
-                    text = f"Rounding {what[kind]} causes about {shares[kind] / whole:.0%} of it."
-                    yield Cause(kind=kind, text=text)
+                # Experts that were not read may hold most of it.
+                if shares[kind] > max(0.2 * whole, 0.05 * parts.measured):
+                    share = shares[kind] / max(whole, parts.measured)
+                    yield Cause(kind=kind, text=self._in_words(kind, share))
         elif making and making.bits == 8 and making.activations:
             text = "Most likely the rounding of activations: 8-bit weights lose very little."
             yield Cause(kind="activations", text=text)
@@ -135,6 +138,19 @@ class Evidence:
             how = ", without calibration" * (making.effort == "none")
             text = f"Most likely the rounding of its weights to {making.bits} bits{how}."
             yield Cause(kind="weights", text=text)
+
+    def _in_words(self, kind: str, share: float) -> str:
+        part = "nearly all" if share > 0.95 else f"about {round(share, 1):.0%}"
+        if kind == "activations":
+            return f"Rounding the activations to 8 bits causes {part} of it."
+        if self._bits == UNROUNDED:
+            text = f"Its weights are not the source's, though unquantised. That is {part} of it."
+        else:
+            text = f"Rounding the weights causes {part} of it."
+        for worst in self.explanation.blame[:1]:
+            if worst.name != ACTIVATIONS and worst.kl > self.measured.kl / 2:
+                return f"{text} Over half is from {worst.name} alone, which may be damaged."
+        return text
 
     @property
     def _bits(self) -> int | None:
@@ -155,14 +171,20 @@ class Advisor:
 
     def steps(self, causes: Sequence[Cause], good: bool, explained: bool) -> list[Step]:
         """`good` is a pass with a grade of close or better."""
-        cure = next(filter(None, map(self._cure, causes)), [])
+        # A collapse is a symptom, of one of the other causes if there is one.
+        in_order = sorted(causes, key=lambda cause: cause.kind == "collapse")
+        cure = next(filter(None, map(self._cure, in_order)), [])
         if good:
             ship = Step(text="It can be shipped. Time it:", command=self._other("bench"))
             if causes and causes[0].kind in ("headroom", "position", "graph"):
                 return cure or [ship]
-            closer = [Step(text=f"To come closer: {s.text}", command=s.command) for s in cure[:1]]
+            closer = [
+                Step(text=f"To come closer, {s.text[0].lower()}{s.text[1:]}", command=s.command)
+                for s in cure[:1]
+            ]
             return [ship, *closer]
-        if self.evidence.making and not explained and not self.evidence.findings:
+        faulty = any(cause.kind in (*FAULTS, "unseen") for cause in causes)
+        if self.evidence.making and not explained and not faulty:
             again = self._check(self.model, *_set(self.settings), "--explain")
             return [*cure, Step(text="To see where the loss comes from:", command=again)]
         if cure:
@@ -193,13 +215,12 @@ class Advisor:
             return self._export(text, "again")
         if kind == "activations" and making.activations:
             return self._try(making.activations)
-        # What a collapse comes from is among the other causes, if the twin could tell.
-        return [] if kind == "collapse" and self.evidence.explanation.parts else self._finer(making)
+        return self._finer(making)
 
     def _finer(self, making: Making) -> list[Step]:
         bits, bound = making.bits or 4, self.evidence.max_kl
         if bits == UNROUNDED:
-            return []
+            return self._export("Export it again from this source:", "again")
         within_reach = not bound or self.evidence.measured.kl / bound < _GAIN_LEFT[making.effort]
         calibration = ["--calibration", self.chats] if self.chats else []
         if making.effort == "none" and within_reach:

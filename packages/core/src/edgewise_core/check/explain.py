@@ -11,6 +11,7 @@ from edgewise_core.check.measure import Measurement, Scored, Source, rows_by_tex
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.work import Outcome
+from edgewise_core.results.grades import LIMITS
 from edgewise_core.results.schema import Blame, Parts
 from edgewise_core.scoring.sketch import SKETCH
 from edgewise_core.source.backend import SourceBackend
@@ -68,6 +69,8 @@ def explain(
     notes = []
     # Rounding's noise cannot be repeated, but its size can.
     wrong = not twin.unread and parts.residue > max(3 * parts.activations + 0.002, here / 4)
+    # Where it is ruinous by itself, which texts it ruins is a matter of chance.
+    wrong &= parts.activations < LIMITS["close"]
     if twin.unread:
         notes.append(
             f"{len(twin.unread)} of the source's matrices, such as {twin.unread[0]}, were not "
