@@ -76,7 +76,9 @@ def xpu_gen():
             )
         middle = time.perf_counter()
         for position in range(length, length + new):
-            logits = engine.forward([int(logits[0].argmax())], position, 1)
+            token = int(logits[0].argmax())
+            loaded.tokenizer.decode([token])  # as the other two loops make text
+            logits = engine.forward([token], position, 1)
         yield middle - started, (time.perf_counter() - middle) / new
 
 
