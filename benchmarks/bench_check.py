@@ -79,6 +79,6 @@ if results:
     tokens, articles = results["reference"]["wikitext"]["positions"], 62
     whole = results["seconds"]["score"] * articles
     print(f"wikitext's first article, of {tokens} tokens, scores in {whole / articles:.0f} s.")
-    print(f"At that rate its {articles} articles take {whole / seconds:.0f} times the gate's time.")
+    print(f"If all {articles} were as long, that is {whole / seconds:.0f} times the gate's time.")
 else:
     print("wikitext's first article of 62 alone takes over 90 s.")

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
+from edgewise_core.results.grades import LIMITS
 from edgewise_core.results.schema import Comparison, Metric, Results, metric_name
 
 # Below this mean KL, two models differ by rounding alone.
 SAME_KL = 1e-4
 # Above this, a model is another model, whatever its scores.
-FAR_KL = 0.1
+FAR_KL = LIMITS["close"]
 # Above this it is ruined. It can still score as well as a source that is near chance.
 RUINED_KL = 2.0
 # An interval that admits a larger drop than this cannot clear a model.
