@@ -121,7 +121,7 @@ def test_the_best_and_the_smallest_that_passes_are_named():
     ]
     output = compare(*files)
     assert "int8 is nearest to the source" in output
-    assert "The smallest that passes is int4 (80.0 MB, close, 0.1)" in output
+    assert "The smallest that passes is int4 (83.9 MB, close, 0.1)" in output
     output = compare(files[0], check("mine", fingerprint="my chats"))
     assert "different texts" in output
     assert "nearest" not in output

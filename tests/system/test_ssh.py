@@ -73,7 +73,7 @@ def test_scores_are_the_same_and_files_are_copied_once(board, tmp_path, capsys):
     loaded.write_text(loaded.read_text().replace("xx", "xy"))  # a worn card
     with opened(tmp_path / "renamed.json", told.append) as model:
         assert model.description.runtime == "fake"
-    assert told == [f"Copying the model to {HOST} (8.6 MB)."]
+    assert told == [f"Copying the model to {HOST} (9.0 MB)."]
 
 
 def test_bench_times_it_there(board, tmp_path):

@@ -133,7 +133,7 @@ def _trade_off(runs: Runs) -> Iterator[tuple[str, Figure]]:
     if len(quality) < 2:
         return
     rates, where = _rates({label: runs[label] for label in quality})
-    costs = {"Files, MB": {label: runs[label].edgewise.model.size_mb for label in quality}}
+    costs = {"Files, MB": {label: runs[label].edgewise.model.megabytes for label in quality}}
     for key, name in speeds.RATES.items() if len(rates) > 1 else ():
         costs[f"{name} tokens/s"] = {label: getattr(row, key) for label, row in rates.items()}
     figure, panels = _figure(2.4, len(costs))

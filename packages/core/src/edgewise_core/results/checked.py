@@ -100,8 +100,7 @@ def runtime(model: Ran) -> str:
 
 
 def megabytes(model: Ran) -> str:
-    """In millions of bytes, as the exporters and --max-mb count."""
-    return f"{model.size_mb * 2**20 / 1e6:,.1f} MB"
+    return f"{model.megabytes:,.1f} MB"
 
 
 def role_order(role: str) -> tuple[int, str]:

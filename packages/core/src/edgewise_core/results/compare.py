@@ -142,7 +142,7 @@ def _checks(runs: Runs) -> Table:
             f"{check.kl:.3g}",
             " to ".join(f"{end:.3g}" for end in check.kl_interval or ()),
             check.tokens,
-            f"{run.edgewise.model.size_mb:.1f}",
+            f"{run.edgewise.model.megabytes:.1f}",
         ]
         for label, run in runs.items()
         if (check := run.edgewise.check)
@@ -159,7 +159,7 @@ def pick(runs: Runs) -> str | None:
     best = min(checks, key=lambda label: checks[label].kl)
     text = f"{best} is nearest to the source, with a mean KL of {checks[best].kl:.3g}"
     passing = {
-        label: runs[label].edgewise.model.size_mb for label in checks if checks[label].passed
+        label: runs[label].edgewise.model.megabytes for label in checks if checks[label].passed
     }
     if not passing:
         return f"{text}{', but none passes' * all(c.passed is False for c in checks.values())}."
@@ -189,7 +189,7 @@ def _speeds(runs: Runs) -> Table:
             seconds, memory = map(speeds.short, (row.first_token_seconds, row.peak_memory_mb))
             rates = speeds.cells(row)[1:3]
             rows.append([label, *shape, seconds, rates[0], prefill, rates[1], decode, memory])
-    headers = ["First token s", "Prefill tok/s", "", "Decode tok/s", "", "Peak MB"]
+    headers = ["First token s", "Prefill tok/s", "", "Decode tok/s", "", "Peak MiB"]
     return Table(["Bench", "Threads", "Prompt", *headers], rows)
 
 
@@ -212,8 +212,8 @@ def _costs(runs: Runs) -> Table:
                 f"{speed.worker_memory_mb:.0f}",
             ]
         runtime = ", ".join([f"{model.runtime} {model.version}", model.device, *own])
-        rows.append([label, runtime, f"{model.size_mb:.1f}", *[model.threads, *cells] * rough])
-    units = ["Threads", "Prefill tok/s", "Decode tok/s", "Worker MB"]
+        rows.append([label, runtime, f"{model.megabytes:.1f}", *[model.threads, *cells] * rough])
+    units = ["Threads", "Prefill tok/s", "Decode tok/s", "Worker MiB"]
     return Table(["Run", "Runtime", "Files MB", *units * rough], rows, text_columns=2)
 
 

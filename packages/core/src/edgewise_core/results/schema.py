@@ -106,6 +106,11 @@ class Ran(Struct, kw_only=True, omit_defaults=True):
     sharing: str
     notices: list[str]
 
+    @property
+    def megabytes(self) -> float:
+        """In millions of bytes, as the exporters and --max-mb count. `size_mb` is in 2**20."""
+        return self.size_mb * 2**20 / 1e6
+
 
 class Asked(Struct, kw_only=True):
     limit: Any = None

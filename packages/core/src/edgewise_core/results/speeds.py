@@ -10,7 +10,7 @@ FIGURES = {
     "first_token_seconds": "First token s",
     "prefill_tokens_per_s": "Prefill tok/s",
     "decode_tokens_per_s": "Decode tok/s",
-    "peak_memory_mb": "Peak MB",
+    "peak_memory_mb": "Peak MiB",
 }
 _UNSTEADY = 0.25
 
@@ -92,9 +92,9 @@ def summary(results: Results) -> str:
             "",
             *describe_run(results),
             f"Medians of {first.loop}, with {first.new_tokens} tokens decoded after the first.",
-            f"Files: {ours.model.size_mb:.1f} MB. {'Cold load' if first.cold else 'Load'}: "
+            f"Files: {ours.model.megabytes:.1f} MB. {'Cold load' if first.cold else 'Load'}: "
             f"{short(ours.seconds.load or 0)} s{ends}. Of the peak, Python and its libraries held "
-            f"{first.memory_before_load_mb or 0:.0f} MB before the load.",
+            f"{first.memory_before_load_mb or 0:.0f} MiB before the load.",
             *ours.model.notices,
             *doubts(rows),
         ]

@@ -123,7 +123,7 @@ class Board:
             size = sum(
                 len(c) if isinstance(c, bytes) else c.stat().st_size for c in missing.values()
             )
-            self._notify(f"Copying {what} to {self.host} ({size / 2**20:.1f} MB).")
+            self._notify(f"Copying {what} to {self.host} ({size / 1e6:.1f} MB).")
         for digest, content in missing.items():
             with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
                 while len(part := file.read(_CHUNK)) == _CHUNK:
