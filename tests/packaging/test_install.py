@@ -192,7 +192,7 @@ def test_the_readmes_commands(repository, tmp_path):
     """As they stand, on the newest releases that they install, with a tiny model in a folder
     that is named like the Hub's."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (block,) = (block for block in blocks if "nox" not in block)  # .ci/run calls those
+    block = "".join(block for block in blocks if "nox" not in block)  # .ci/run calls those
     lines = list(filter(None, (shlex.split(line, comments=True) for line in block.splitlines())))
     folder, python = tmp_path / "a café", tmp_path / "env/bin/python"
     shutil.copytree(repository / "packages", folder / "packages")
