@@ -45,11 +45,13 @@ class ChatTemplate:
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
         if add_generation_prompt:
-            return self._render(messages, True)
+            return self.render_whole(messages, True)
         # The space shows whether the template trims messages.
         mark = "EDGEWISE_END_OF_MESSAGE "
         last = {**messages[-1], "content": messages[-1]["content"] + mark}
-        text, found, rest = self._render([*messages[:-1], last], False).rpartition(mark.strip())
+        text, found, rest = self.render_whole([*messages[:-1], last], False).rpartition(
+            mark.strip()
+        )
         if not found:
             raise ModelError("The chat template drops the last message, so it cannot be continued.")
         return text if rest.startswith(" ") else text.rstrip()
@@ -62,7 +64,8 @@ class ChatTemplate:
             rest = [message for message in messages if message["role"] != "system"]
             return self.render(rest, add_generation_prompt=add_generation_prompt)
 
-    def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def render_whole(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        """Every message is closed, the last too."""
         import jinja2
 
         now = datetime.fromisoformat(self.date) if self.date else datetime.now()

@@ -48,7 +48,7 @@ class Sample:
         messages = self.messages[:count]
         try:
             # `render` would leave the last message open, without its tool calls and its end.
-            return chat.given({**self.variables, **tools}, CHAT_DATE)._render(
+            return chat.given({**self.variables, **tools}, CHAT_DATE).render_whole(
                 messages, messages[-1]["role"] != "assistant"
             )
         except ModelError as error:
