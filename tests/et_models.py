@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, CLIP
 
 from edgewise_core.source.record import Record, SourceName
 from edgewise_core.tokenizer_files import load_tokenizer, tokenizer_files
+from edgewise_et_eval.export import write
 from edgewise_et_eval.export.recipe import recipe_for
-from edgewise_et_eval.export.write import copy_tokenizer, write_file
 from edgewise_et_eval.pre_export.huggingface import convert
 from tiny_models import reference_logits, save_tiny_model
 from tiny_vision_models import SIDE, save_llava, save_smolvlm
@@ -43,8 +43,8 @@ def export(folder, path, *, max_length, quantised=None, **choices):
     source = convert(folder, max_length)
     path.parent.mkdir(exist_ok=True)
     recipe = recipe_for(source.structure, load_tokenizer(folder), **choices)
-    write_file(source, recipe, quantised, path)
-    copy_tokenizer(tokenizer_files(folder), path)
+    write.write_file(source, recipe, quantised, path)
+    write.copy_tokenizer(tokenizer_files(folder), path)
     Record(SourceName(str(folder))).write(path)
     return path
 
@@ -204,7 +204,8 @@ class Models:
 
     @functools.cached_property
     def smolvlm(self):
-        """Quantised."""
+        """Quantised, by the whole of et-export."""
         path = self.root / "smolvlm" / "model.pte"
-        export(self.smolvlm_source, path, max_length=VISION_CONTEXT, max_call=12)
+        options = {"max_length": VISION_CONTEXT, "max_call": 12, "quantize_embedding": False}
+        write.export(str(self.smolvlm_source), path, **options)
         return path

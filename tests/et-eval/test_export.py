@@ -79,6 +79,7 @@ def test_the_file_holds_the_very_codes_that_it_was_given(tmp_path, name, width, 
     for path, module in model.named_modules():
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             grids[path] = Grid(8, 0) if re.search(finer, path) else Grid(4, 32, "bfloat16")
+            module.weight[5] = 0  # XNNPACK refuses a scale of 0
             rounded = round_matrix(module.weight.flip(1).numpy(), grids[path])
             store(source, path, rounded)
             module.weight.copy_(torch.from_numpy(rounded.values()))

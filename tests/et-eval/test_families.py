@@ -7,8 +7,10 @@ from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.probes import probe_tokens
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.testing import all_logits, check_engine
+from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_et_eval.backends import open_file
 from edgewise_et_eval.export import modules, write
+from edgewise_et_eval.export.recipe import recipe_for
 from edgewise_et_eval.pre_export.structure import describe
 from et_models import export, reference
 from families import FAMILIES, LENGTH, refused, save_family, works
@@ -49,6 +51,19 @@ def test_longrope_bounds_the_context(tmp_path):
     assert describe(checkpoint, None).length == 256
     with pytest.raises(UsageError, match="longrope serves is 256"):
         describe(checkpoint, 257)
+
+
+def test_keys_that_transformers_ignores_are_ignored(tmp_path):
+    save_family(tmp_path, "llama", sliding_window=16, num_local_experts=1, n_positions=512)
+    assert describe(Checkpoint.find(tmp_path), None).windows == [None, None]
+
+
+@pytest.mark.parametrize(("vocabulary", "longest"), [(49152, 2047), (262144, 512)])
+def test_a_large_vocabulary_shortens_the_default_call(tmp_path, vocabulary, longest):
+    shape = describe(Checkpoint.find(save_family(tmp_path, "llama3")), None)
+    shape.config.vocab_size = vocabulary
+    assert recipe_for(shape, load_tokenizer(tmp_path)).max_call == longest
+    assert recipe_for(shape, load_tokenizer(tmp_path), logits="last").max_call == 2047
 
 
 def test_a_wrong_structure_is_never_published(tmp_path, monkeypatch):

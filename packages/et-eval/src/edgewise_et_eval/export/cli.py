@@ -1,5 +1,6 @@
 """The et-export command."""
 
+import atexit
 import logging
 import os
 import sys
@@ -46,7 +47,8 @@ from edgewise_quant.options import Effort, export_options
 @click.option(
     "--max-call",
     type=click.IntRange(4),
-    help="The most tokens in one call; fewer take less memory.  [default: the context, less 1]",
+    help="The most tokens in one call; fewer take less memory.  "
+    "[default: the context less 1, or as many as have 512 MB of logits]",
 )
 @click.option(
     "--logits",
@@ -87,9 +89,15 @@ def et_export(model: str, output: Path, force: bool, **options: Any) -> None:
 
 def main() -> None:
     """Skips Python's teardown, in which the compilers that torch loads print pages about leaks."""
+    status = 1
+
+    @atexit.register  # first, so that it runs last
+    def leave() -> None:
+        sys.stderr.flush()
+        os._exit(status)
+
     try:
         et_export()
     except SystemExit as end:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(int(end.code or 0))
+        status = int(end.code or 0)
+        raise

@@ -14,6 +14,8 @@ from edgewise_quant import TABLE, Grid, Matrix, Target
 EIGHT_BITS = Grid(8, 0)
 # Each mixture of grids among matrices with one input has to be lowered, so these share theirs.
 _PAIRED = {"k_proj": "q_proj", "gate_proj": "up_proj"}
+# The runtime sets the logits of the longest call aside at load.
+_LOGITS_BYTES = 512 * 2**20
 _PROGRAM_BYTES, _LAYER_BYTES = 12_000, 28_000
 
 
@@ -42,6 +44,8 @@ def recipe_for(
         linear = Grid(4, _group_size(shape, group_size), "bfloat16")
     if quantize_embedding is None:
         quantize_embedding = linear is not None
+    if max_call is None and logits == "all" and not shape.sees:  # MultimodalRunner cuts no prompt
+        max_call = _LOGITS_BYTES // (4 * shape.config.vocab_size)
     # torch.export cannot make a call as long as the cache.
     max_call = min(max_call or shape.length, shape.length - 1)
     metadata = {

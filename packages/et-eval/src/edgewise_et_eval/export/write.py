@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from edgewise_core.backend import Backend
 from edgewise_core.engine import Engine
-from edgewise_core.errors import Notify
+from edgewise_core.errors import Notify, silent
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.source.proof import LENGTH, prove
 from edgewise_core.source.record import Record
@@ -37,7 +37,7 @@ def export(
     *,
     effort: Effort | None = None,
     max_length: int | None = None,
-    notify: Notify = lambda _: None,
+    notify: Notify = silent,
     **choices: Any,
 ) -> Outcome:
     """`choices` are those of `recipe_for`."""

@@ -10,10 +10,13 @@ from edgewise_core.vision import gallery
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "granite", "gemma3_text")
 DEFAULT_LENGTH = 2048
 CURE = "Export it with optimum-executorch or ExecuTorch's own tools, and give et-eval the .pte."
-_LACKING = {
+# Merged models carry stray keys, so these only explain a type that is refused anyway.
+_OTHER_TYPES = {
     "experts": ("num_experts", "num_local_experts", "n_routed_experts"),
     "short convolutions": ("conv_L_cache",),
     "learned positions": ("n_positions",),
+}
+_LACKING = {
     "soft caps on its logits": ("attn_logit_softcapping", "final_logit_softcapping"),
     "attention that looks ahead": ("use_bidirectional_attention",),
     "biases in its MLP": ("mlp_bias",),
@@ -85,7 +88,7 @@ def describe(checkpoint: Checkpoint, length: int | None) -> Structure:
 
     count, heads = config.num_hidden_layers, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    window = getattr(config, "sliding_window", None) or length
+    window = (kind not in ("llama", "granite") and config.sliding_window) or length
     kinds = (getattr(config, "layer_types", None) or ["sliding_attention"] * count)[:count]
     # In SmolLM3's `no_rope_layers`, 1 means that the layer does rotate.
     rotates = getattr(config, "no_rope_layers", [1] * count)
@@ -123,10 +126,13 @@ def _read_config(checkpoint: Checkpoint) -> Any:
     from transformers import AutoConfig
 
     settings = checkpoint.config | checkpoint.text_config
-    for feature, keys in _LACKING.items():
+    known = MODEL_TYPES + gallery.MODEL_TYPES
+    for feature, keys in (
+        _LACKING | ({} if checkpoint.model_type in known else _OTHER_TYPES)
+    ).items():
         if any(settings.get(key) for key in keys):
             raise _refusal(feature)
-    if checkpoint.model_type not in (known := MODEL_TYPES + gallery.MODEL_TYPES):
+    if checkpoint.model_type not in known:
         raise ModelError(
             f"The model is of type {checkpoint.model_type}, and these can be converted: "
             f"{', '.join(known)}. {CURE}"

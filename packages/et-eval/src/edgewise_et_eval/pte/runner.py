@@ -1,13 +1,13 @@
 """Generation through ExecuTorch's C++ TextLLMRunner, the loop that an app ships."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Engine
-from edgewise_core.errors import ModelError, UsageError
+from edgewise_core.errors import ModelError, Notify, UsageError
 from edgewise_core.generation.sampling import Sampling
 from edgewise_core.generation.sequence import Decoding, Request
 from edgewise_core.generation.steps import complete
@@ -26,7 +26,7 @@ class RunnerLoop:
         tokenizer: FileTokenizer,
         engine: Engine,
         longest: int | None,
-        notify: Callable[[str], None],
+        notify: Notify,
     ) -> None:
         """`files` are the .pte, the device's tokenizer and any .ptd."""
         self._files, self._tokenizer, self._engine = files, tokenizer, engine
