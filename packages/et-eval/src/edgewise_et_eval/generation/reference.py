@@ -21,7 +21,7 @@ from edgewise_core.vision.gallery import Embeddings
 from edgewise_et_eval.generation.values import FLOAT_ATOL, Check, Parting, Stage, Trace
 
 QUANTISED_KL = 2.0
-"""The default bound of a quantised model. One answer of a sound 4-bit file can pass 1."""
+"""The default bound of a quantised model. Answers of a poor but sound 4-bit file reach 0.7."""
 # One token of a sound file can reach 12 nats, so the default never judges fewer than these.
 _FEWEST_ROWS = 8
 
