@@ -21,8 +21,8 @@ from edgewise_core.results.schema import Cause, Span, Step
 
 FLOAT16 = float(np.finfo(np.float16).max)
 _SPANS = 8
-# How many times lower KL has come out, at most, from one --effort to the next and beyond.
-_GAIN_LEFT = {"none": 7, "quick": 1.5, "full": 1}
+# About how many times lower KL can come with more --effort, at the same bits.
+_GAIN_LEFT = {"none": 6, "quick": 1.5, "full": 1}
 
 
 def by_position(measured: Measurement) -> list[Span]:
