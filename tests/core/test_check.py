@@ -25,6 +25,7 @@ from edgewise_core.logits import kl_divergence
 from edgewise_core.results import file, terminal
 from edgewise_core.results.grades import LIMITS, grade_of
 from edgewise_core.source.backend import SourceBackend
+from edgewise_core.system.text import from_a_word, to_a_word
 from edgewise_core.tokenizer_files import load_tokenizer
 from table_backend import TableBackend, export, save_source, table_of
 from tiny_models import tiny_tokenizer
@@ -298,6 +299,12 @@ def test_the_report_maps_the_blame_and_picks_among_several(check):
 def test_a_check_imports_neither_lm_eval_nor_torch():
     code = "import sys, edgewise_core.check.run; print({'lm_eval', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_cut_text_keeps_only_whole_words():
+    assert to_a_word("one two thr") == "one two"
+    assert from_a_word("ne two three") == "two three"
+    assert to_a_word("a " + "字" * 50) == "a " + "字" * 50
 
 
 def test_wrapping_keeps_words_whole_and_counts_wide_characters():

@@ -14,6 +14,7 @@ from edgewise_core.evaluation.requests import bos_text_of
 from edgewise_core.evaluation.work import Instance, Work
 from edgewise_core.results.schema import Replies, Said
 from edgewise_core.scoring.plan import Query
+from edgewise_core.system.text import to_a_word
 from edgewise_core.tokenizer import Tokenizer
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.workers.host import Text
@@ -81,12 +82,7 @@ def _budget(sample: Sample) -> int:
 
 
 def _said(text: str, ended: bool) -> Said:
-    if ended:
-        return Said(text=text.strip())
-    # Its last word may be half of one.
-    words = text.rstrip("\ufffd").rsplit(None, 1)
-    whole = words[0] if len(words) == 2 and len(words[1]) < 40 else text.rstrip("\ufffd")
-    return Said(text=whole.strip(), cut=True)
+    return Said(text=(text if ended else to_a_word(text.rstrip("\ufffd"))).strip(), cut=not ended)
 
 
 def models_reply(model: RemoteModel, sample: Sample, window: int) -> Said | None:

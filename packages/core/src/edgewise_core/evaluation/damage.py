@@ -13,6 +13,7 @@ from edgewise_core.evaluation.work import Outcome, Work
 from edgewise_core.results import schema
 from edgewise_core.results.statistics import collapsed, differences, mean_interval
 from edgewise_core.scoring.plan import Ids
+from edgewise_core.system.text import from_a_word, to_a_word
 from edgewise_core.tokenizer import Tokenizer
 
 _EXAMPLES, _TOKENS_SHOWN, _CONTEXT_SHOWN = 5, 48, 64
@@ -161,6 +162,11 @@ def _example(
             pieces.append((piece[len(commonprefix([last, piece])) :], worst))
             pending, worst = [], 0.0
     shown = tokenizer.decode(context, special=True)
+    if len(stretch.context) + skipped > _CONTEXT_SHOWN:
+        shown = from_a_word(shown)
+    if skipped + _TOKENS_SHOWN < len(stretch.ours):  # its last word may go on
+        starts = [n for n, (piece, _) in enumerate(pieces) if piece[:1].isspace()]
+        pieces = pieces[: starts[-1]] if starts and len(pieces) - starts[-1] < 8 else pieces
     return schema.Damaged(doc_id=doc_id, kl=mean, context=shown, tokens=pieces)
 
 
@@ -182,10 +188,14 @@ def _partings(task: Paired) -> schema.Generation:
             schema.Parted(
                 doc_id=doc_id,
                 character=at,
-                shared=text[max(0, at - 120) : at],
-                model=text[at : at + 120],
-                reference=other[at : at + 120],
+                shared=from_a_word(text[at - 120 : at]) if at > 120 else text[:at],
+                model=_start(text[at:]),
+                reference=_start(other[at:]),
             )
             for at, doc_id, text, other in parted[:_EXAMPLES]
         ],
     )
+
+
+def _start(text: str) -> str:
+    return to_a_word(text[:120]) if len(text) > 120 else text

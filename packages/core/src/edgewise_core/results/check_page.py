@@ -1,7 +1,6 @@
 """What check.html shows of a check. Its charts are plain HTML, so they fit a phone's width."""
 
 import math
-import re
 import shlex
 from pathlib import PureWindowsPath
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from edgewise_core.results import checked
 from edgewise_core.results.grades import LIMITS, place_on_scale
 from edgewise_core.results.schema import Check, Results
+from edgewise_core.system.text import from_a_word, to_a_word
 
 _PROMPT_CHARACTERS = 600
 _BLAMED = 8
@@ -67,8 +67,7 @@ def _shortened(text: str) -> str:
     if len(text) <= _PROMPT_CHARACTERS:
         return text
     half = _PROMPT_CHARACTERS // 2
-    start, end = re.sub(r"\s+\S{0,40}$", "", text[:half]), re.sub(r"^\S{0,40}\s+", "", text[-half:])
-    return f"{start} […] {end}"
+    return f"{to_a_word(text[:half])} […] {from_a_word(text[-half:])}"
 
 
 def _bars(values: dict[str, float]) -> list[tuple[str, float, float]]:

@@ -65,3 +65,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"The key {key!r} is given twice. Keep one.")
         values[key] = value
     return values
+
+
+def to_a_word(text: str) -> str:
+    """A text whose end was cut off, less what may be half of a word. A long run is kept."""
+    return re.sub(r"\s+\S{0,40}\Z", "", text)
+
+
+def from_a_word(text: str) -> str:
+    """The same, for one whose start was cut off."""
+    return re.sub(r"\A\S{0,40}\s+", "", text)
