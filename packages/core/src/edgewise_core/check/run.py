@@ -267,6 +267,8 @@ def _shown(lineup: Lineup) -> list[Sample]:
         for one in first
         if (start := one.text[:_SHOWN_CHARACTERS].strip())
     )
+    # A tool's result makes no sense as a prompt without the turns before it.
+    chats = [chat for chat in chats if chat.messages[-1]["role"] == "user"] or chats
     distinct = {chat.messages[-1]["content"]: chat for chat in chats}
     return [*distinct.values()][:_SHOWN] or [*openings][:2]
 
