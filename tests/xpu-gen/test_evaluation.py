@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import platform
 import random
 import shutil
 from pathlib import Path
@@ -64,6 +65,12 @@ def test_settings_say_which_cache_ran(converted):
             model.engine.forward([5, 6, 7], 0, 0)
             logits.add(model.engine.forward([8], 3, 1).tobytes())
         assert len(logits) == 3
+
+
+def test_a_converted_folder_gets_a_float32_cache_on_arm(converted, monkeypatch):
+    backend = opened(converted("llama", 4), engine="openvino")
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    assert backend.load(1).settings["cache_precision"] == "f32"
 
 
 def test_an_export_rewinds_and_runs_trees():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import platform
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -154,11 +155,14 @@ class XpuBackend:
         from edgewise_xpu_gen.ov.exported import ExportedEngine
         from edgewise_xpu_gen.ov.paged import PagedRunner
 
+        # On ARM, paged attention has no cache of float16.
+        arm = self.device == "cpu" and platform.machine().lower() in ("aarch64", "arm64")
+        wide = self.bits == 32 or (arm and self.kind == "xpu-convert")
         setup = runtime.Setup(
             _openvino_device(self.device),
             threads,
             # OpenVINO's own default of 8 bits changes which tokens come out.
-            self.cache_precision or ("f32" if self.bits == 32 else "f16"),
+            self.cache_precision or ("f32" if wide else "f16"),
             32 if self.activation_group is None else self.activation_group,
         )
         if self.kind == "optimum-intel":

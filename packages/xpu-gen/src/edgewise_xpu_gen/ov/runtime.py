@@ -122,4 +122,9 @@ def explained(doing: str, cure: str = "") -> Iterator[None]:
         cause = reason(RuntimeError(" ".join(lines)))
         if re.search("allocate|bad_alloc|out.of.(host.)?(memory|resources)", cause, re.IGNORECASE):
             cure = "Free some memory, or lower --batch-size."
+        elif "AttentionExecutor creation fails" in " ".join(lines):
+            cure = (
+                "It has no paged attention for this processor (on ARM it needs SVE). Export the "
+                "model with `optimum-cli export openvino`, and give that folder."
+            )
         raise ModelError(f"OpenVINO could not {doing} ({cause}). {cure}".strip()) from error
