@@ -157,10 +157,11 @@ def test_calls_outside_the_facts_are_refused(tokens, start, rows, loaded):
         engine.forward(tokens, start, rows)
 
 
-def test_a_folder_of_format_1_still_opens(engine_name):
-    folder = FIXTURES / "format-1"
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_stored_folders_still_open(name, engine_name):
+    folder = FIXTURES / name
     got = all_logits(load(folder, engine=engine_name, device="cpu").engine, TOKENS[:8])
-    assert np.median(kl_divergence(np.load(FIXTURES / "format-1-logits.npy"), got)) < 0.002
+    assert np.median(kl_divergence(np.load(FIXTURES / f"{name}-logits.npy"), got)) < 0.002
 
 
 def test_an_optimum_export_runs_as_it_is():
