@@ -76,7 +76,7 @@ def test_edge_cases_match_the_recorded_answers(ours, data_dir, monkeypatch):
 def test_tasks_match_the_hf_backend(ours, hf, task, options):
     class Chat:
         def __init__(self, model):
-            self.render = model.apply_chat_template
+            self.render_task = model.apply_chat_template
 
     answers = []
     for model in (ours, hf):
