@@ -37,7 +37,7 @@ class Command(click.Command):
         no_telemetry()
         # Collecting among the objects of large libraries slows their import, and then the exit.
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(_skip_last_collection)
         if threading.current_thread() is threading.main_thread():
             # Unwind on `kill` too, so that partial output is removed.
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -51,6 +51,12 @@ class Command(click.Command):
             except OSError:  # a closed pipe must not change the exit code
                 discard(sys.stderr)
             ctx.exit(getattr(error, "exit_code", 1))
+
+
+def _skip_last_collection() -> None:
+    # Triton, which torch's CUDA build imports, reports each uncollected object as a leak.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def discard(stream: TextIO) -> None:
