@@ -15,8 +15,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from drawings import drawing
 from edgewise_core.workers import speaker
 from edgewise_et_eval import CheckError, Generator, check
+from edgewise_et_eval.engine.vocabulary import fit
 from edgewise_et_eval.generation import api, reference
 from edgewise_et_eval.generation.cli import et_generate
+from edgewise_et_eval.pte import loading
 from et_models import write_example_llava
 from tiny_models import save_tiny_model
 from tiny_vision_models import Transformers, save_llava
@@ -234,11 +236,11 @@ def test_damaged_weights(models, tmp_path, weight, stage):
     assert parting.source_token == expected[parting.index] != parting.token
 
 
-def test_an_empty_answer_fails(models, tmp_path):
+def test_an_empty_answer_fails(models, monkeypatch):
     (first,) = Generator(models.llava).generate(PROMPT, n_predict=1).tokens
-    path = copied(models.llava, tmp_path)
-    path.with_name("generation_config.json").write_text(json.dumps({"eos_token_id": [2, first]}))
-    result = run("--pte", path, "--reference")
+    stated = {"get_eos_ids": [2, first]}  # as if the file stopped there
+    monkeypatch.setattr(loading, "fit", lambda words, size, own: fit(words, size, own | stated))
+    result = run("--pte", models.llava, "--reference")
     assert result.exit_code == 3
     assert "the answer is empty" in result.stderr
 

@@ -35,6 +35,8 @@ def staged(target: Path) -> Iterator[Path]:
     scratch = Path(tempfile.mkdtemp(prefix=".edgewise-partial-", dir=target.parent))
     try:
         yield scratch / target.name
+        if target.is_dir() and (scratch / target.name).is_dir():
+            target.rmdir()  # Windows will not rename onto a folder, even an empty one
         (scratch / target.name).replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
