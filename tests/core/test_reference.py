@@ -25,7 +25,7 @@ from fake_backend import fake_eval, fake_model
 from tiny_models import reference_logits, save_tiny_model, tiny_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
-HTML = '<script>document.title="run"</script><img src=x onerror=document.title="run"> $a_$ &amp;'
+HTML = '<script>document.title="run"</script> <img src=x onerror=document.title="run"> $a_$ &amp;'
 TASKS = """group: mine
 dataset_path: json
 dataset_kwargs: {{data_files: {{test: {data}}}}}

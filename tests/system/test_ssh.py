@@ -160,7 +160,12 @@ def test_and_when_the_command_is_ended(board, tmp_path, how, shared):
             config.write(f"ControlMaster auto\nControlPath {board.folder}/s\nControlPersist 3\n")
     log = tmp_path / "log"
     path = fake_model(tmp_path, fault="spin", on="Question", log=str(log))
-    with subprocess.Popen(command(path, "--on", HOST, "--workers", 1), cwd=tmp_path) as run:
+    with subprocess.Popen(
+        command(path, "--on", HOST, "--workers", 1),
+        cwd=tmp_path,
+        # A test run in the background would pass on its own deafness to Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as run:
         try:
             wait_for(lambda: log.exists() and log.read_text())
             run.send_signal(how)

@@ -224,6 +224,8 @@ def open_model(
         raise UsageError("Only --engine ipex-llm runs a model's code. Drop --trust-remote-code.")
     found = _find_gpu(device, engine)
     named, named_kind = find_model(name)
+    tuned = (cache_precision, activation_group) != (None, None)
+    for_cpu = _choose_engine(named, named_kind, engine, "cpu", tuned)
     words = _vocabulary(named, named_kind, tokenizer, reference)
     if words.parent != named.folder and named.vocab_size:
         check_size(load_tokenizer(words), named.vocab_size, "Give --tokenizer the model's own.")
@@ -261,8 +263,6 @@ def open_model(
             scoring=scoring,
         )
 
-    tuned = (cache_precision, activation_group) != (None, None)
-    for_cpu = _choose_engine(named, named_kind, engine, "cpu", tuned)
     why = "" if engine == "native" else " (found no Intel GPU)"
     if found:
         try:
