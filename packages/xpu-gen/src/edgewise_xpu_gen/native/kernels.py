@@ -25,16 +25,29 @@ def float_product(
 @kernel
 def linear(op: Record, weight: int, task: int, first_row: int, rows: int) -> None:
     """One task's tiles of a matrix, for all rows."""
+    first, stop = task * op.task_tiles, min((task + 1) * op.task_tiles, op.size)
+    if not op.head_tiles:
+        # An input that changed from tile to tile would cost every model 13% of its prefill.
+        _tiles(op, weight, op.x, first, stop, first_row, rows)
+        return
+    for index in range(first, stop):
+        inputs = op.x + index // op.head_tiles * op.head_stride
+        _tiles(op, weight, inputs, index, index + 1, first_row, rows)
+
+
+@kernel
+def _tiles(
+    op: Record, weight: int, inputs: int, first: int, stop: int, first_row: int, rows: int
+) -> None:
     groups = (op.width + GROUP - 1) // GROUP
     most = tiles.FLOAT_ROWS if op.bits == 32 else tiles.INTEGER_ROWS
     passes = (rows + most - 1) // most
     # Memory is kept busy throughout: each pass over a tile asks for its share of the next one.
     step = op.tile_bytes // (groups * passes)
     distance = tiles.AHEAD if passes == 1 else op.tile_bytes
-    for index in range(task * op.task_tiles, min((task + 1) * op.task_tiles, op.size)):
+    for index in range(first, stop):
         tile = weight + index * op.tile_bytes
         row, ahead = first_row, tile + distance
-        inputs = op.x + (index // op.head_tiles * op.head_stride if op.head_tiles else 0)
         for left in range(passes, 0, -1):
             count = (first_row + rows - row) // left
             x, out = inputs + row * op.x_stride, op.out + row * op.out_stride + 4 * TILE * index
