@@ -42,6 +42,11 @@ class Tokenizer(Protocol):
         ...
 
 
+def spelled_bos(tokenizer: Tokenizer) -> str:
+    """Empty if it has none."""
+    return "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id], special=True)
+
+
 def check_size(tokenizer: Tokenizer, vocab_size: int, cure: str) -> None:
     """A tokenizer with a smaller vocabulary gives no error at run time, only wrong scores."""
     extra = range(vocab_size, tokenizer.vocab_size)

@@ -21,6 +21,7 @@ from edgewise_core.errors import (
     QualityError,
     UsageError,
     require,
+    silent,
 )
 from edgewise_core.source.backend import SourceBackend
 from edgewise_core.source.checkpoint import Checkpoint
@@ -55,7 +56,7 @@ def publish(
     *,
     reference: Callable[[], Backend | None] | None = None,
     threads: int | None = None,
-    notify: Notify = lambda _: None,
+    notify: Notify = silent,
 ) -> Outcome:
     """Put what `write` makes at `output`, unless it is broken.
 

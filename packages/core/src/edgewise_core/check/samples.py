@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from edgewise_core.chat import ChatTemplate, Message, adds_bos
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.evaluation.requests import CHAT_DATE
-from edgewise_core.tokenizer import Tokenizer
+from edgewise_core.tokenizer import Tokenizer, spelled_bos
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ def encode(sample: Sample, tokenizer: Tokenizer) -> Encoded:
             "Give plain text."
         )
     chat = tokenizer.chat
-    bos = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id], special=True)
+    bos = spelled_bos(tokenizer)
     sample = sample.given(sample.variables, chat.system)
     messages = sample.messages
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edgewise_core.backend import Backend
-from edgewise_core.errors import Notify, UsageError
+from edgewise_core.errors import Notify, UsageError, silent
 from edgewise_core.evaluation.damage import Paired, assess
 from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.options import Options
@@ -114,7 +114,7 @@ def _evaluate(
             notify(message)
         if reference:
             if rules.chat and reference.chat and rules.chat != reference.chat:
-                built = Tasks(options, lambda _: None).build(reference.chat)
+                built = Tasks(options, silent).build(reference.chat)
             reference.run(model, works, list(built.values()), rules)
 
         outcomes = run_works(model, works, reference=reference.outcomes if reference else None)

@@ -19,7 +19,7 @@ from edgewise_core.generation.scheduler import schedule, stream
 from edgewise_core.generation.sequence import Job, Request, Result
 from edgewise_core.generation.steps import Steps
 from edgewise_core.system.machine import peak_memory
-from edgewise_core.tokenizer import Tokenizer
+from edgewise_core.tokenizer import Tokenizer, spelled_bos
 from edgewise_core.vision.gallery import Gallery, Shown, Slot, encode_shown
 from edgewise_core.vision.pictures import Size
 
@@ -158,7 +158,7 @@ class Speaker:
 
     def _ask(self, prompt: Prompt, options: Options, streams: Streams) -> _Asked:
         shown = self._show(prompt)
-        tokenizer, bos = self.tokenizer, self.tokenizer.bos_id
+        tokenizer = self.tokenizer
         chat = None
         if not options.raw:
             if tokenizer.chat is None:
@@ -167,7 +167,7 @@ class Speaker:
                 )
             chat = tokenizer.chat.given(options.chat_template_args)
         text = prompt.text(chat, options.system)
-        special = adds_bos(text, "" if bos is None else tokenizer.decode([bos], special=True), chat)
+        special = adds_bos(text, spelled_bos(tokenizer), chat)
         ids = encode_shown(tokenizer, text, special, [slot for slot, _ in shown])
         budget = options.n_predict if prompt.n_predict is None else prompt.n_predict
         room = self._room(ids)
