@@ -1,6 +1,7 @@
 """Each package installs and runs outside the checkout, and only ever with our own siblings."""
 
 import email
+import itertools
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -15,7 +17,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
-PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+PROJECTS = {
+    path.parent.name: tomllib.loads(path.read_text())["project"]
+    for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
+}
 # A tied 4-bit Qwen3 with random weights, as mnn-export writes it.
 MODEL = ROOT / "tests/mnn-eval/fixtures/tiny-int4"
 # A one-layer 8da4w Llama with random weights, as et-export writes it.
@@ -52,8 +57,9 @@ def wheels(repository):
 def strangers(tmp_path_factory):
     """Wheels that somebody else could publish under our names."""
     folder = tmp_path_factory.mktemp("strangers")
-    for name in ("edgewise_core", "edgewise_batcher", "edgewise_quant"):
-        for version in ("0.1.0", "99.0"):
+    for package in ("core", "batcher", "quant"):
+        name = f"edgewise_{package}"
+        for version in (PROJECTS[package]["version"].partition("+")[0], "99.0"):
             info = f"{name}-{version}.dist-info"
             with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
                 wheel.writestr(f"{name}/__init__.py", "raise SystemExit('a stranger')")
@@ -104,8 +110,18 @@ def assert_shared_commands_work(programs):
     run(programs / "edgewise", "cache")
 
 
+@pytest.mark.parametrize("package", PROJECTS)
+def test_a_package_is_released_and_bounds_what_it_needs(package):
+    project = PROJECTS[package]
+    entries = re.findall("^## (.*)", (ROOT / f"packages/{package}/CHANGELOG.md").read_text(), re.M)
+    assert entries[0] == project["version"].partition("+")[0]
+    extras = project.get("optional-dependencies", {}).values()
+    for requirement in itertools.chain(project["dependencies"], *extras):
+        assert re.search("^edgewise-|<|==", requirement)
+
+
 def test_wheels_hold_no_local_path_and_pin_their_siblings(wheels):
-    assert len(list(wheels.glob("*.whl"))) == len(PACKAGES)
+    assert len(list(wheels.glob("*.whl"))) == len(PROJECTS)
     for path in wheels.glob("*.whl"):
         with zipfile.ZipFile(path) as wheel:
             names = wheel.namelist()
@@ -187,27 +203,35 @@ def test_xpu_gen_installs_and_generates(install, source, tmp_path):
         assert cure in run(programs / "edgewise", job, model, check=False).stderr
 
 
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    text = "".join(block for block in blocks if "nox" not in block)  # .ci/run calls those
+    lines = text.replace("\\\n", " ").splitlines()
+    return list(filter(None, (shlex.split(line, comments=True) for line in lines)))
+
+
 @pytest.mark.newest
-def test_the_readmes_commands(repository, tmp_path):
-    """As they stand, on the newest releases that they install, with a tiny model in a folder
-    that is named like the Hub's."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    block = "".join(block for block in blocks if "nox" not in block)  # .ci/run calls those
-    lines = list(filter(None, (shlex.split(line, comments=True) for line in block.splitlines())))
-    folder, python = tmp_path / "a café", tmp_path / "env/bin/python"
-    shutil.copytree(repository / "packages", folder / "packages")
+def test_the_commands_of_the_readme_and_the_guide(repository, tmp_path):
+    """As they stand, on the newest releases that they install, with a tiny model in folders
+    that are named like the Hub's."""
+    python = tmp_path / "env/bin/python"
     run(BIN / "uv", "venv", "--python", sys.executable, tmp_path / "env")
     pip = [BIN / "uv", "pip", "install", "--python", python, "--compile-bytecode"]
-    for line in lines:
-        if line[0] == "pip":
-            run(*pip, *line[2:], cwd=folder)
     save = "import sys, tiny_models; tiny_models.save_tiny_model(sys.argv[1])"
-    run(python, "-c", save, folder / "HuggingFaceTB/SmolLM2-135M-Instruct", cwd=ROOT / "tests")
-    for program, *words in lines:
-        if program != "pip":
-            done = run(python.with_name(program), *words, cwd=folder)
-            assert not re.search("leaked|Warning|Traceback", done.stderr), done.stderr
-    assert done.stdout
+    for page, size in ("README.md", "135M"), ("docs/guide.md", "1.7B"):
+        folder, lines = tmp_path / f"a café {size}", commands(page)
+        for line in lines:
+            if line[0] == "pip":
+                run(*pip, *line[2:], cwd=repository)
+        source = folder / f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+        run(python, "-c", save, source, cwd=ROOT / "tests")
+        shutil.copytree(ROOT / "docs", folder / "docs")
+        for program, *words in lines:
+            if program != "pip":
+                done = run(python.with_name(program), *words, cwd=folder)
+                assert not re.search("leaked|Warning|Traceback", done.stderr), done.stderr
+        assert "PASS" in done.stdout
+    assert "is nearest to the source" in (folder / "choice.html").read_text()
     shutil.rmtree(tmp_path / "env")
 
 
