@@ -1,6 +1,6 @@
 """Every feature through every interface, on a small input and a large one, as whole processes.
 
-It needs all five packages, and EDGEWISE_DATA_DIR.
+It needs all the packages, and EDGEWISE_DATA_DIR.
 """
 
 import argparse
@@ -46,10 +46,31 @@ BEFORE_EXPORT = {
 }
 PROMPTS = "{prompts-4}", "{prompts-64}"
 RESULTS = "{results-5}", "{results-300}"
+SHARED = [
+    ("edgewise check --chats", "edgewise check MODEL --fresh --chats", "{chats-2}", "{chats-36}"),
+    ("edgewise eval", "edgewise eval MODEL --fresh", *CHOICES),
+    (
+        "edgewise generate",
+        "edgewise generate MODEL --n-predict 32 --prompt",
+        "{text-1}",
+        "{text-16}",
+    ),
+    (
+        "edgewise generate, a file",
+        "edgewise generate MODEL --n-predict 32 --prompts-file",
+        *PROMPTS,
+    ),
+    ("edgewise bench", "edgewise bench MODEL --prompt-tokens", "16", "512"),
+    ("edgewise_core.load", "python chat MODEL", "1", "8"),
+]
 
 
 def rows():
     """The name, the command, and what to add to it for the small input and for the large."""
+    for runtime in "mnn", "et", "xpu":
+        model = f"{{{runtime}-360m}}"
+        for name, line, *sizes in SHARED:
+            yield f"{name}, {runtime}", line.replace("MODEL", model), *sizes
     for name, tool in ("mnn-eval", MNN), ("et-eval", ET):
         yield f"{name}, start-up", tool, "--help", "-d edgewise_quick_choice --limit 1"
         for kind, sizes in KINDS.items():

@@ -36,6 +36,15 @@ def answer(call, model, folder, count):
             getattr(generator, call)("Describe this.", [image], n_predict=32)
 
 
+def chat(model, turns):
+    from edgewise_core import load
+
+    with load(model) as loaded:
+        conversation = loaded.chat()
+        for turn in range(int(turns)):
+            conversation.say(f"Tell me a fact about the number {turn}.")
+
+
 def generate_many(model, file):
     from edgewise_xpu_gen import Options, load
 

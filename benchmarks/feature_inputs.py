@@ -97,6 +97,12 @@ class Inputs:
         path.write_text("\n".join(map(json.dumps, _questions(count))))
         return path
 
+    def chats(self, count):
+        path = self.work / f"chats-{count}.jsonl"
+        lines = (Path(__file__).parents[1] / "docs/chats.jsonl").read_bytes().splitlines(True)
+        path.write_bytes(b"".join(lines[: int(count)]))
+        return path
+
     @functools.cache  # noqa: B019
     def results(self, limit):
         """The stem of four results files with a reference, PATH.0 to PATH.3."""
