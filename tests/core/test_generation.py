@@ -21,30 +21,26 @@ from edgewise_core.system.command import pairs
 from edgewise_core.testing import FakeEngine
 from fake_backend import ByteTokenizer
 
-FORMS = [{}, {"rewind": True}, {"cached": False}, {"max_call": 1}, {"batches": True, "max_call": 5}]
+FORMS = [
+    {},
+    {"rewind": True},
+    {"cached": False},
+    {"max_call": 1},
+    {"batches": True, "max_call": 5, "token_bytes": 8},
+]
 
 
-class Slots(FakeEngine):
-    def __init__(self, facts):
-        super().__init__(facts)
-        self.slots, self.tokens_run = {0: FakeEngine(facts)}, 0
+class Counting(FakeEngine):
+    tokens_run = 0
 
     def forward(self, tokens, start, rows):
         self.tokens_run += len(tokens)
-        return self.slots[0].forward(tokens, start, rows)
-
-    def forward_many(self, segments):
-        assert sum(len(one.tokens) for one in segments) <= self.facts.max_call
-        assert len({one.slot for one in segments}) == len(segments)
-        engines = (self.slots.setdefault(one.slot, FakeEngine(self.facts)) for one in segments)
-        return np.concatenate(
-            [e.forward(*one[1:]) for e, one in zip(engines, segments, strict=True)]
-        )
+        return super().forward(tokens, start, rows)
 
 
 def generator_of(facts, tokenizer=None, notify=print):
     speaker = Speaker(
-        engine=Slots(Facts(vocab_size=259, **facts)), tokenizer=tokenizer or ByteTokenizer()
+        engine=Counting(Facts(vocab_size=259, **facts)), tokenizer=tokenizer or ByteTokenizer()
     )
     return Generator(lambda method, *args: method(speaker, *args), notify), speaker.engine
 

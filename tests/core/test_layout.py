@@ -10,7 +10,7 @@ import edgewise_core
 
 # A part of core imports only from its own line and those above it.
 LAYERS = [
-    "errors lazy engine logits cursor probes testing tokenizer chat",
+    "errors lazy engine logits attention cursor probes testing tokenizer chat",
     "system",
     "tokenizer_files",
     "vision",

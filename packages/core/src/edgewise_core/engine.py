@@ -13,6 +13,8 @@ Logits = NDArray[np.float32]
 
 # Runtimes copy their output two or three times, so the peak is a small multiple of this.
 LOGITS_BYTES = 48 * 2**20
+# The most that the KV caches of the sequences that run together are planned to take.
+BATCH_BYTES = 768 * 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,8 @@ class Facts:
     """The most tokens in a `forward_tree` call; 0 for an engine without one."""
     batches: bool = False
     """True for a `BatchEngine`."""
+    token_bytes: int = 0
+    """What one token takes in a `BatchEngine`'s cache."""
     pictures: bool = False
     """True when negative ids stand for the rows of pictures, as `vision` describes."""
 
@@ -84,7 +88,15 @@ class BatchEngine(Engine, Protocol):
     def forward_many(self, segments: Sequence[Segment]) -> Logits:
         """One pass over segments of different slots, of at most `max_call` tokens together.
 
-        Returns the rows of each segment in turn, valid until the next call. `forward` uses slot 0.
+        Returns the rows of each segment in turn, valid until the next call. A segment may start
+        anywhere in what its slot holds. `forward` may use slot 0, or a cache of its own.
+        """
+        ...
+
+    def share_prefix(self, slot: int, source: int, length: int) -> None:
+        """Make `slot` hold just the first `length` tokens of `source`, which may be itself.
+
+        Neither changes when the other is written to. A length of 0 frees the slot's memory.
         """
         ...
 

@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 
 from edgewise_core.cursor import Cursor
-from edgewise_core.engine import Engine, Facts, Logits, TreeEngine
+from edgewise_core.engine import BatchEngine, Engine, Facts, Logits, Segment, TreeEngine
 from edgewise_core.probes import probe_tokens
 
 
@@ -16,18 +16,34 @@ class FakeEngine:
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
-        self._held: list[int] = []
+        self._slots: dict[int, list[int]] = {}
 
     def row(self, prefix: Sequence[int]) -> Logits:
         seed = zlib.crc32(np.array(prefix, dtype=np.int32).tobytes())
         return 3 * np.random.default_rng(seed).standard_normal(self.facts.vocab_size, np.float32)
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
-        facts, held = self.facts, self._held
+        return self._forward(Segment(0, tokens, start, rows), self.facts.rewind)
+
+    def forward_many(self, segments: Sequence[Segment]) -> Logits:
+        assert self.facts.batches
+        assert len({one.slot for one in segments}) == len(segments)
+        total = sum(len(one.tokens) for one in segments)
+        assert total <= (self.facts.max_call or total)
+        return np.concatenate([self._forward(one, rewind=True) for one in segments])
+
+    def share_prefix(self, slot: int, source: int, length: int) -> None:
+        held = self._slots.get(source, [])
+        assert 0 <= length <= len(held)
+        self._slots[slot] = held[:length]
+
+    def _forward(self, segment: Segment, rewind: bool) -> Logits:
+        slot, tokens, start, rows = segment
+        facts, held = self.facts, self._slots.setdefault(slot, [])
         assert 0 < len(tokens) <= (facts.max_call or len(tokens))
         assert 0 <= rows <= (len(tokens) if facts.all_rows else 1)
         assert start == 0 or facts.cached
-        assert start in (0, len(held)) or (facts.rewind and 0 < start < len(held))
+        assert start in (0, len(held)) or (rewind and 0 < start < len(held))
         held[start:] = tokens
         assert len(held) <= (facts.context_length or len(held))
         return self._rows([held[: end + 1] for end in range(len(held) - rows, len(held))])
@@ -95,3 +111,21 @@ def check_engine(
         want = [want_first[3], want_first[11], want_second[9], want_second[11], want_first[1]]
         same(got, np.stack(want), "a tree")
         same(feed(first[10:13], 10, 3), want_first[10:13], "the cache after a tree")
+
+    if facts.token_bytes and (facts.max_call or 24) >= 24:
+        batch = cast(BatchEngine, engine)
+
+        def many(*segments: tuple[int, list[int], int, int]) -> Logits:
+            return batch.forward_many([Segment(*one) for one in segments])
+
+        got = many((1, first[:20], 0, 2), (0, second[:3], 0, 1))
+        same(got, np.concatenate([want_first[18:20], want_second[2:3]]), "two sequences")
+        batch.share_prefix(2, 1, 18)
+        batch.share_prefix(3, 2, 9)
+        got = many((1, second[9:], 9, 7), (2, first[18:19], 18, 1), (3, first[9:10], 9, 1))
+        want = [*want_second[9:], want_first[18], want_first[9]]
+        same(got, np.stack(want), "shared prefixes, whose first holder goes back")
+        got = many((0, second[3:4], 3, 1), (2, first[19:20], 19, 1), (3, first[10:11], 10, 1))
+        same(got, np.stack([want_second[3], want_first[19], want_first[10]]), "steps together")
+        for slot in range(4):
+            batch.share_prefix(slot, slot, 0)

@@ -67,7 +67,7 @@ def group(queries: Sequence[Query], facts: Facts) -> Iterator[tuple[Stem, list[i
     inputs = [queries[index].tokens[:-1] for index in order]
     first_rows = [queries[index].first_row for index in order]
     # In sorted order, all that an input shares with earlier ones it shares with the one before.
-    shared = [0, *(_common_length(a, b) for a, b in pairwise(inputs))]
+    shared = [0, *(common_length(a, b) for a, b in pairwise(inputs))]
     totals = [0]
     for tokens, length in zip(inputs, shared, strict=False):
         totals.append(totals[-1] + len(tokens) - length)
@@ -98,7 +98,7 @@ def group(queries: Sequence[Query], facts: Facts) -> Iterator[tuple[Stem, list[i
         pending += [(start, stop, stem) for start, stop in reversed(spans)]
 
 
-def _common_length(a: Ids, b: Ids) -> int:
+def common_length(a: Ids, b: Ids) -> int:
     length = min(len(a), len(b))
     differ = a[:length] != b[:length]
     first = int(differ.argmax()) if length else 0
@@ -115,7 +115,7 @@ def _unit(stem: Stem, queries: Sequence[Query], facts: Facts) -> Unit:
     chains = 0
     for query in queries:
         own = query.tokens[depth:-1]
-        del path[_common_length(previous, own) :]
+        del path[common_length(previous, own) :]
         if new := own[len(path) :].tolist():
             indices = range(len(tokens), len(tokens) + len(new))
             parents += [path[-1] if path else -1, *indices[:-1]]

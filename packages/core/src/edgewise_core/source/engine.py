@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from transformers import DynamicCache, GenerationConfig
 
-from edgewise_core.engine import Facts, Logits, tree_layout
+from edgewise_core.engine import Facts, Logits, Segment, tree_layout
 from edgewise_core.probes import probe_tokens
+from edgewise_core.source.batch import packed, slot_cache
 from edgewise_core.source.model import LEGACY
 from edgewise_core.vision.gallery import Gallery
 
@@ -33,6 +34,7 @@ class TransformersEngine:
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
         self._cache = DynamicCache()
+        self._slots = slot_cache(model)
         config = model.config.get_text_config()
         self.facts = Facts(
             vocab_size=config.vocab_size,
@@ -55,12 +57,23 @@ class TransformersEngine:
             parents = [-1, 0, 1, 2, 3, 4, 3, 6, 7, 8]
             return self.forward_tree([*tokens[:4], 0, 0, *tokens[4:]], parents, range(6, 10))
 
+        def beside() -> Logits:
+            self.forward_many([Segment(1, [0, 0, 0], 0, 0), Segment(0, [*tokens[:4], 0], 0, 0)])
+            self.share_prefix(2, 0, 4)
+            rows = self.forward_many([Segment(1, [0], 3, 0), Segment(2, tokens[4:7], 4, 3)])
+            last = self.forward_many([Segment(1, [0], 4, 0), Segment(2, tokens[7:], 7, 1)])
+            self.facts = dataclasses.replace(self.facts, token_bytes=self._slots.token_bytes(2))
+            return np.concatenate([rows, last])
+
         # Our own mask would hide a sliding window, so a tree stays shorter than that.
         tree = min(512, getattr(config, "sliding_window", None) or 512)
         shortcuts: list[tuple[dict[str, Any], Any]] = [
             ({"cached": True, "rewind": True, "max_call": 1024}, go_back),
             ({"max_tree": tree}, branch),
         ]
+        # Llama 4's scaling of queries may count tokens by the cache, and starts far past a probe.
+        if not (LEGACY or "llama_4" in rope):
+            shortcuts.append(({"batches": True}, beside))
         for abilities, attempt in shortcuts:
             before = self.facts
             self.facts = dataclasses.replace(before, **abilities)
@@ -87,6 +100,15 @@ class TransformersEngine:
         mask, depths = (torch.from_numpy(a).to(self._model.device) for a in tree_layout(parents))
         inputs = {"attention_mask": mask[None, None], "position_ids": depths[None].long()}
         return self._run(tokens, rows, {**inputs, "use_cache": False})
+
+    def forward_many(self, segments: Sequence[Segment]) -> Logits:
+        run = self._slots.begin(segments)
+        with packed(self._model, run) as inputs:
+            return self._run(run.tokens, run.rows, inputs)
+
+    def share_prefix(self, slot: int, source: int, length: int) -> None:
+        with torch.inference_mode():
+            self._slots.share_prefix(slot, source, length)
 
     def write_together(
         self, prompts: Sequence[Sequence[int]], budget: int, stop_ids: Collection[int]
