@@ -1,5 +1,6 @@
 """Each kernel of the native engine against NumPy, through programs of a few operations."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -95,15 +96,27 @@ def test_linear(rows, columns, outputs, bits, size, threads):
     close(got, rounded(x, bits) @ bench.held(weight).T + bias)
 
 
+@pytest.mark.parametrize("columns", [32, 512, 513, 1100])
+def test_many_rows_have_the_bits_of_one(columns):
+    """They take another loop, which cuts wide matrices into pieces."""
+    bench = Bench()
+    x, weight = bench.normal(39, columns), bench.weight(bench.normal(70, columns), 4)
+    runner = bench.runner(x, lambda ops, x: ops.linear(x, weight))
+    alone = [runner.run([Segment(0, [row], 0, 1)])[0].copy() for row in range(39)]
+    close(np.array(alone), rounded(x, 4) @ bench.held(weight).T)
+    for count in 3, 15, 16, 17, 18, 39:
+        assert np.array_equal(runner.run([Segment(0, range(count), 0, count)]), alone[:count])
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_codes_do_not_overflow(bits):
     bench = Bench()
     weight = bench.weight(np.ones((32, 4096), np.float32), bits)
     codes = bench.blocks(weight)[0][..., layout.SCALE_BYTES :]
-    x = np.repeat(np.float32([[1], [-1]]), 4096, axis=1)
-    for code in 0, 255:
+    x = np.repeat(np.float32([[1], [-1]] * 8), 4096, axis=1)
+    for code, rows in itertools.product((0, 255), (x, x[:2])):
         codes[:] = code
-        close(bench.run(x, lambda ops, x: ops.linear(x, weight)), x @ bench.held(weight).T)
+        close(bench.run(rows, lambda ops, x: ops.linear(x, weight)), rows @ bench.held(weight).T)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -205,6 +218,82 @@ def test_attention(
     close(got, expected, size * (1e-5 if bits == 32 else 2e-3))
 
 
+def latent_attention(x, heads, rank, pieces, threads=1):
+    """Ours in calls of each size in `pieces`, and NumPy's on expanded heads."""
+    bench, length, widths = Bench(4), len(x), [heads * 64, rank, 32]
+    up = bench.weight(bench.normal(heads * 64, rank) / rank**0.5)
+    frequencies = bench.random.random(16, np.float32)
+    sizes = {"heads": heads, "kv_heads": heads, "key_dim": 64, "value_dim": 32}
+    shape = Attention(**sizes, scale=1 / 8, rope=Rope(frequencies))
+    runner = bench.runner(
+        x, lambda ops, x: ops.latent_attention(*ops.split(x, widths), up, shape), threads
+    )
+    assert runner._program.page_bytes == 256 * (2 * (rank + 32) + 12)
+    got = []
+    for piece in pieces:
+        calls = [range(start, min(length, start + piece)) for start in range(0, length, piece)]
+        got.append(
+            np.concatenate([runner.run([Segment(0, c, c[0], len(c))]).copy() for c in calls])
+        )
+
+    angles = (np.arange(length, dtype=np.float32)[:, None] * frequencies).astype(float)
+    q, latent, end = np.split(x.astype(float), np.cumsum(widths)[:-1], axis=1)
+    q = q.reshape(length, heads, 64).swapaxes(0, 1)
+    k, v = (latent @ bench.held(up).T).reshape(length, 2, heads, 32).transpose(1, 2, 0, 3)
+    q_end, end = ((a[..., -32:-16] + 1j * a[..., -16:]) * np.exp(1j * angles) for a in (q, end))
+    scores = (q[..., :32] @ k.swapaxes(1, 2) + (q_end @ end.conj().T).real) / 8
+    scores = np.where(np.tri(length, dtype=bool), scores, -np.inf)
+    shares = np.exp(scores - scores.max(2, keepdims=True))
+    return got, (shares / shares.sum(2, keepdims=True) @ v).swapaxes(0, 1).reshape(length, -1)
+
+
+@settings(max_examples=20)
+@given(
+    length=st.sampled_from([1, 2, 9, 33, 257, 530]),
+    heads=st.sampled_from([4, 16, 20]),
+    rank=st.sampled_from([32, 512]),
+    sharpness=st.sampled_from([0, 1, 5]),
+    end_size=st.sampled_from([1e-3, 1, 1e3]),
+    threads=THREADS,
+)
+def test_latent_attention(length, heads, rank, sharpness, end_size, threads):
+    x = Bench().normal(length, heads + 1, 64)
+    x[:, :heads] *= sharpness
+    x[:, :heads, 32:] /= end_size
+    latent = np.random.default_rng(1).standard_normal((length, rank), np.float32)
+    x = np.hstack([x[:, :heads].reshape(length, -1), latent, end_size * x[:, heads, 32:]])
+    (whole, cut), expected = latent_attention(x, heads, rank, [256, 7], threads)
+    # The bound of a float16 cache, in `test_attention`.
+    close(whole, expected, 2e-3)
+    assert np.array_equal(whole, cut)
+
+
+@pytest.mark.parametrize("spike", [0, 1e4])
+def test_equal_latents_do_not_overflow_and_a_nan_is_not_lost(spike):
+    """Every weight is the same, so the sum of the values is as large as it can be."""
+    x = np.ones((300, 4 * 64 + 64 + 32), np.float32)
+    x[:, -32:], x[:, 4 * 64] = 0, 1 + spike
+    (got,), expected = latent_attention(x, 4, 64, [256])
+    close(got, expected, 2e-3)
+    x[200, 4 * 64 + 5] = np.nan
+    (spoilt,), _ = latent_attention(x, 4, 64, [256])
+    assert np.array_equal(spoilt[:200], got[:200]) and np.isnan(spoilt[200:]).all()
+
+
+def test_the_largest_latent_scores_do_not_overflow():
+    """A query that lies along a key, with a key that opposes it."""
+    bench = Bench(4)
+    latent = bench.normal(64) * np.float32([[1], [-1]])
+    x = np.hstack([np.tile(np.eye(1, 64, dtype=np.float32), (2, 4)), latent, np.zeros((2, 32))])
+    up = bench.weight(np.tile(latent[0], (4 * 64, 1)))
+    shape = Attention(heads=4, kv_heads=4, key_dim=64, value_dim=32, scale=1, rope=None)
+    got = bench.run(
+        x.astype(np.float32),
+        lambda ops, x: ops.latent_attention(*ops.split(x, [256, 64, 32]), up, shape),
+    )
+    close(got, np.full((2, 128), latent[0] @ latent[0]), 2e-3)
+
+
 @quick
 @given(ROWS, WIDTHS, WIDTHS, st.integers(1, 4), st.integers(2, 12), THREADS, st.data())
 def test_experts(rows, width, inner, groups, per_group, threads, data):
@@ -269,7 +358,9 @@ def test_shapes_are_checked_before_they_become_addresses():
             runner.run([Segment(0, tokens, start, rows)])
 
 
-@pytest.mark.parametrize(("name", "bits"), [("llama", 4), ("odd-sizes", 8), ("moonlight", 4)])
+@pytest.mark.parametrize(
+    ("name", "bits"), [("llama", 4), ("odd-sizes", 8), ("moonlight", 4), ("deepseek-latent", 4)]
+)
 def test_logits_do_not_depend_on_the_batch_or_the_threads(name, bits, converted):
     one, three = (load(converted(name, bits), engine="native", threads=n) for n in (1, 3))
     check_engine(three.engine, lambda tokens: all_logits(one.engine, tokens), atol=0)

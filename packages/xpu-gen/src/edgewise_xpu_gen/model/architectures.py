@@ -48,19 +48,21 @@ def decoder(ops: Operations[T], config: Config) -> T:
         if gemma:
             h = norm(h, f"{module}.post_attention_layernorm")
         x = ops.add(x, scaled(h, config.residual_scale))
+        if last := index == len(config.layers) - 1:
+            x = ops.wanted(x)  # no other token reads what follows
         h = norm(x, f"{module}.{'pre_feedforward' if gemma else 'post_attention'}_layernorm")
         if config.mixture and index in config.mixture.layers:
             h = _mixture(ops, h, f"{module}.mlp", width, config.mixture)
         else:
             fused = config.family == "phi3"
             weights = _mlp_weights(f"{module}.mlp", width, config.mlp_width, fused)
-            if index == len(config.layers) - 1:
+            if last:
                 weights = [replace(weight, min_bits=8) for weight in weights]
             h = _mlp(ops, h, weights, config.mlp_bias, gemma)
         if gemma:
             h = norm(h, f"{module}.post_feedforward_layernorm")
         x = ops.add(x, scaled(h, config.residual_scale))
-    x = scaled(norm(ops.wanted(x), "model.norm"), config.logit_scale)
+    x = scaled(norm(x, "model.norm"), config.logit_scale)
     if config.bridged:
         x = ops.linear(x, Weight("bridge.weight", {"bridge.weight": width}, width, 8))
     return ops.linear(x, table if config.tied else head)

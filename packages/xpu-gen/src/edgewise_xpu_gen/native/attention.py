@@ -2,7 +2,6 @@
 
 In a page, each layer and key-value head has its keys as tiles [positions / 32, key_dim, 32], and
 then its values as tiles [value_dim / 32, positions, 32]: both are matrices for `float_product`.
-In latent attention there are only keys, whose first values each task turns into tiles of values.
 Queries lie as [kv_heads, rows, heads per kv head], so that those of one task are evenly spaced.
 """
 
@@ -22,7 +21,7 @@ SCORE_BYTES = 4 * PAGE * FLOAT_ROWS
 
 
 @kernel
-def _rotate(op: Record, head: int, rotation: int, scale: np.float32, out: int) -> None:
+def rotate(op: Record, head: int, rotation: int, scale: np.float32, out: int) -> None:
     plain, half = 4 * (op.key_dim - 2 * op.pairs), 4 * op.pairs
     for at in range(0, plain, 4 * LANES):
         store(out + at, load(head + at) * splat(scale))
@@ -45,31 +44,20 @@ def _query(op: Record, run: Record, kv_head: int, row: int) -> int:
 
 @kernel
 def remember(op: Record, run: Record, row: int, scratch: int) -> None:
-    """Turn a row's queries (x) into `out`, and put its keys (y, w) and values (z) in the cache.
-
-    In latent attention, z holds the ends of the queries instead.
-    """
+    """Turn a row's queries (x) into `out`, and put its keys (y, w) and values (z) in the cache."""
     position, group = ints(run.positions)[row], op.heads // op.kv_heads
     page, place = ints(ints(run.pages)[row])[position // PAGE], position % PAGE
-    rotation, own = (
-        run.rotation + row * run.rotation_stride + op.rotation_at,
-        op.key_dim - op.key_end,
-    )
+    rotation = run.rotation + row * run.rotation_stride + op.rotation_at
+    own = op.key_dim - op.key_end
     turned = scratch + 4 * (op.key_dim + LANES)
     for kv_head in range(op.kv_heads):
         for member in range(group):
-            index = kv_head * group + member
-            head = op.x + row * op.x_stride + 4 * op.key_dim * index
-            if op.latent:
-                head = scratch
-                copy(own, op.x + row * op.x_stride + 4 * own * index, head)
-                end = op.z + row * op.z_stride + op.head_stride * (index + 1)
-                copy(op.key_end, end - 4 * op.key_end, head + 4 * own)
+            head = op.x + row * op.x_stride + 4 * op.key_dim * (kv_head * group + member)
             out = op.out + (_query(op, run, kv_head, row) + member) * op.out_stride
-            _rotate(op, head, rotation, op.factor, out)
+            rotate(op, head, rotation, op.factor, out)
         copy(own, op.y + row * op.y_stride + 4 * own * kv_head, scratch)
         copy(op.key_end, op.w + row * op.w_stride, scratch + 4 * own)
-        _rotate(op, scratch, rotation, np.float32(1), turned)
+        rotate(op, scratch, rotation, np.float32(1), turned)
         keys = page + op.page_offset + kv_head * op.head_bytes
         column = keys + op.size * (place // TILE * TILE * op.key_dim + place % TILE)
         for i in range(op.key_dim):
@@ -77,7 +65,7 @@ def remember(op: Record, run: Record, row: int, scratch: int) -> None:
                 simd.store_half(column + 2 * TILE * i, floats(turned)[i])
             else:
                 floats(column)[TILE * i] = floats(turned)[i]
-        for i in range(0, 0 if op.latent else op.value_dim, TILE):
+        for i in range(0, op.value_dim, TILE):
             value = load(op.z + row * op.z_stride + 4 * (op.value_dim * kv_head + i))
             value = keep(value, op.value_dim - i, 0)
             at = keys + op.size * (PAGE * (op.key_dim + i) + TILE * place)
@@ -98,9 +86,6 @@ def attend(op: Record, run: Record, task: int, scores: int) -> None:
     if seen - op.window >= PAGE:
         return
     first, values = _query(op, run, kv_head, row), keys + op.size * PAGE * op.key_dim
-    if op.latent:
-        values = scores + SCORE_BYTES
-        _values_from_keys(op, keys, min(PAGE, seen + rows - 1), values)
     for done in range(0, rows * group, FLOAT_ROWS):
         count = min(FLOAT_ROWS, rows * group - done)
         most = min(PAGE, seen + (done + count - 1) // group)
@@ -120,19 +105,6 @@ def attend(op: Record, run: Record, task: int, scores: int) -> None:
         for i in range(0, op.value_dim, TILE):
             tile, out = values + op.size * PAGE * i, parts + PART_HEADER + 4 * i
             float_product(op.size, count, scores, 4 * PAGE, tile, most, out, op.part_bytes)
-
-
-@kernel
-def _values_from_keys(op: Record, keys: int, count: int, values: int) -> None:
-    for first in range(0, count, TILE):
-        for i in range(0, op.value_dim, 8):
-            for place in range(0, TILE, 8):
-                x = keys + op.size * (first * op.key_dim + TILE * i + place)
-                out = values + op.size * ((i - i % TILE) * PAGE + TILE * (first + place) + i % TILE)
-                if op.size == 2:
-                    simd.transpose_halves(x, out)
-                else:
-                    simd.transpose_floats(x, out)
 
 
 @kernel

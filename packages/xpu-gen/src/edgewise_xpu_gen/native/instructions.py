@@ -38,7 +38,7 @@ _SIZES = (
     "rotation_at",  # where its cosines start in a row of the pass's table
     "window",
     "key_end",  # values that all keys share, in w
-    "latent",  # whether the values are the start of the keys, and are not stored again
+    "latent",  # whether all heads attend to one latent, as in `latent`
     "page_offset",
     "head_bytes",
     "part_bytes",

@@ -8,7 +8,10 @@ from edgewise_xpu_gen.native.jit import kernel
 from edgewise_xpu_gen.native.simd import LANES, floats, keep, load, splat, store
 from edgewise_xpu_gen.weights.layout import BLOCK_BYTES, GROUP, SCALE_BYTES, TILE
 
-_INT8_BLOCK = BLOCK_BYTES[8]
+_INT4_BLOCK, _INT8_BLOCK = BLOCK_BYTES[4], BLOCK_BYTES[8]
+# Unpacking pays from this many rows. This many unpacked blocks stay in the first-level cache.
+_UNPACK_ROWS, _UNPACK_GROUPS = 16, 16
+UNPACK_BYTES = _UNPACK_GROUPS * tiles.UNPACKED_BYTES
 
 
 @kernel
@@ -23,45 +26,62 @@ def float_product(
 
 
 @kernel
-def linear(op: Record, weight: int, task: int, first_row: int, rows: int) -> None:
+def linear(op: Record, weight: int, task: int, first_row: int, rows: int, scratch: int) -> None:
     """One task's tiles of a matrix, for all rows."""
-    first, stop = task * op.task_tiles, min((task + 1) * op.task_tiles, op.size)
-    if not op.head_tiles:
-        # An input that changed from tile to tile would cost every model 13% of its prefill.
-        _tiles(op, weight, op.x, first, stop, first_row, rows)
-        return
-    for index in range(first, stop):
-        inputs = op.x + index // op.head_tiles * op.head_stride
-        _tiles(op, weight, inputs, index, index + 1, first_row, rows)
+    for index in range(task * op.task_tiles, min((task + 1) * op.task_tiles, op.size)):
+        x, tile = op.x + first_row * op.x_stride, weight + index * op.tile_bytes
+        if op.head_tiles:
+            x += index // op.head_tiles * op.head_stride
+        out = op.out + first_row * op.out_stride + 4 * TILE * index
+        if tiles.UNPACKS and op.bits == 4 and rows >= _UNPACK_ROWS:
+            _unpacking(op, tile, rows, x, out, scratch)
+        else:
+            _packed(op, tile, rows, x, out)
 
 
 @kernel
-def _tiles(
-    op: Record, weight: int, inputs: int, first: int, stop: int, first_row: int, rows: int
-) -> None:
+def _packed(op: Record, tile: int, rows: int, x: int, out: int) -> None:
     groups = (op.width + GROUP - 1) // GROUP
     most = tiles.FLOAT_ROWS if op.bits == 32 else tiles.INTEGER_ROWS
     passes = (rows + most - 1) // most
     # Memory is kept busy throughout: each pass over a tile asks for its share of the next one.
     step = op.tile_bytes // (groups * passes)
-    distance = tiles.AHEAD if passes == 1 else op.tile_bytes
-    for index in range(first, stop):
-        tile = weight + index * op.tile_bytes
-        row, ahead = first_row, tile + distance
-        for left in range(passes, 0, -1):
-            count = (first_row + rows - row) // left
-            x, out = inputs + row * op.x_stride, op.out + row * op.out_stride + 4 * TILE * index
-            if op.bits == 4:
-                tiles.int4_tile(
-                    count, x, op.x_stride, tile, groups, out, op.out_stride, ahead, step
-                )
-            elif op.bits == 8:
-                tiles.int8_tile(
-                    count, x, op.x_stride, tile, groups, out, op.out_stride, ahead, step
-                )
-            else:
-                float_product(4, count, x, op.x_stride, tile, op.width, out, op.out_stride)
-            row, ahead = row + count, ahead + step * groups
+    ahead = tile + (tiles.AHEAD if passes == 1 else op.tile_bytes)
+    for left in range(passes, 0, -1):
+        count = rows // left
+        if op.bits == 4:
+            tiles.int4_tile(count, x, op.x_stride, tile, groups, out, op.out_stride, ahead, step)
+        elif op.bits == 8:
+            tiles.int8_tile(count, x, op.x_stride, tile, groups, out, op.out_stride, ahead, step)
+        else:
+            float_product(4, count, x, op.x_stride, tile, op.width, out, op.out_stride)
+        x, out = x + count * op.x_stride, out + count * op.out_stride
+        rows, ahead = rows - count, ahead + step * groups
+
+
+@kernel
+def _unpacking(op: Record, tile: int, rows: int, x: int, out: int, scratch: int) -> None:
+    """Take the codes out of their nibbles once for all rows, a few blocks at a time."""
+    left, most = (op.width + GROUP - 1) // GROUP, tiles.INTEGER_ROWS
+    step, ahead = _INT4_BLOCK // ((rows + most - 1) // most), tile + op.tile_bytes
+    for piece in range((left + _UNPACK_GROUPS - 1) // _UNPACK_GROUPS, 0, -1):
+        groups = left // piece
+        for group in range(groups):
+            tiles.unpack(tile + group * _INT4_BLOCK, scratch + group * tiles.UNPACKED_BYTES)
+        for row in range(0, rows, most):
+            count, own = min(most, rows - row), out + row * op.out_stride
+            for i in range(count):
+                simd.prefetch(own + (most + i) * op.out_stride)
+                simd.prefetch(own + (most + i) * op.out_stride + 64)
+                if left * GROUP >= op.width:
+                    store(own + i * op.out_stride, splat(0))
+            inputs = x + row * op.x_stride
+            tiles.unpacked_tile(
+                count, inputs, op.x_stride, scratch, groups, own, op.out_stride, ahead, step
+            )
+            ahead += step * groups
+        tile, x = tile + groups * _INT4_BLOCK, x + groups * simd.QUANTISED_BYTES
+        left -= groups
 
 
 @kernel

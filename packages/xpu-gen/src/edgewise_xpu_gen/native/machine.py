@@ -7,7 +7,7 @@ and waits until all are done. So no thread is needed: one that starts late finds
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_xpu_gen.native import attention, experts, kernels, simd
+from edgewise_xpu_gen.native import attention, experts, kernels, latent, simd
 from edgewise_xpu_gen.native import instructions as kinds
 from edgewise_xpu_gen.native.instructions import Record
 from edgewise_xpu_gen.native.jit import entry, kernel
@@ -29,6 +29,8 @@ def _row(op: Record, run: Record, row: int, scratch: int) -> None:
         kernels.norm(op, x, out)
     elif op.kind == kinds.SWIGLU:
         kernels.swiglu(op, x, y, out)
+    elif op.kind == kinds.REMEMBER and op.latent:
+        latent.remember(op, run, row, scratch)
     elif op.kind == kinds.REMEMBER:
         attention.remember(op, run, row, scratch)
     elif op.kind == kinds.MERGE:
@@ -97,7 +99,9 @@ def execute(
                         place = ints(op.routing + 8 + 24 * used)
                         weight += place[0] * op.size * op.tile_bytes
                         first_row, count = place[1], place[2]
-                    kernels.linear(op, weight, task, first_row, count)
+                    kernels.linear(op, weight, task, first_row, count, scratch)
+                elif op.kind == kinds.ATTEND and op.latent:
+                    latent.attend(op, run, task, scratch)
                 elif op.kind == kinds.ATTEND:
                     attention.attend(op, run, task, scratch)
                 elif op.kind == kinds.ROUTE:

@@ -13,9 +13,12 @@ from edgewise_xpu_gen.model.operations import Attention, Experts, Weight, expand
 from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.native import experts as routing
 from edgewise_xpu_gen.native import instructions as kinds
+from edgewise_xpu_gen.native import latent as latents
 from edgewise_xpu_gen.native.attention import PART_HEADER, SCORE_BYTES
 from edgewise_xpu_gen.native.instructions import OPERANDS, PAGE
+from edgewise_xpu_gen.native.kernels import UNPACK_BYTES
 from edgewise_xpu_gen.native.simd import LANES, QUANTISED_BYTES
+from edgewise_xpu_gen.native.tiles import KEY_SCALE_BYTES, SHORT_COLUMNS, SHORT_ROWS
 from edgewise_xpu_gen.slots import MAX_TOKENS
 from edgewise_xpu_gen.weights.layout import GROUP, TILE, Bytes, Floats, block_shape, pieces, values
 from edgewise_xpu_gen.weights.quantise import quantise
@@ -79,7 +82,7 @@ class Program:
         self.page_bytes = 0
         self.part_bytes = 0
         """For each row and page."""
-        self.scratch_bytes = SCORE_BYTES
+        self.scratch_bytes = max(SCORE_BYTES, UNPACK_BYTES)
 
     def _emit(self, kind: int, like: Rows, **fields: Any) -> None:
         """Add an instruction that runs on the same rows as `like`."""
@@ -208,7 +211,9 @@ class Program:
         """Each head's part of `up` moves from the keys to its query, and from the values to its
         result. Then all heads attend to the latents themselves."""
         heads, rank, plain = shape.heads, latent.width, shape.key_dim - key_end.width
-        if any(size % TILE for size in (rank, plain, key_end.width, shape.value_dim)):
+        odd = any(size % TILE for size in (rank, plain, key_end.width, shape.value_dim))
+        # Latents are held in 16 bits, which an unquantised folder must not be.
+        if odd or heads % SHORT_ROWS or shape.window or self._weights.bits == 32:
             return expanded_attention(self, q, latent, key_end, up, shape)
         fits = (up.rows, up.columns) == (heads * (plain + shape.value_dim), rank)
         _require(fits and q.width == heads * shape.key_dim and plain > 0, up.name)
@@ -249,6 +254,7 @@ class Program:
             4 if self._weights.bits == 32 else 2,
             pieces(shape.value_dim, TILE) * TILE,
         )
+        held = size * shape.key_dim + (KEY_SCALE_BYTES if latent else size * value_room)
         fields = {
             "heads": heads,
             "kv_heads": kv_heads,
@@ -260,19 +266,22 @@ class Program:
             "key_end": shared,
             "size": size,
             "page_offset": self.page_bytes,
-            "head_bytes": size * PAGE * (shape.key_dim + (0 if latent else value_room)),
+            "head_bytes": PAGE * held,
             "latent": latent,
             "head_stride": 4 * v.width // heads,
             "part_bytes": PART_HEADER + 4 * value_room,
         }
         self.page_bytes += kv_heads * fields["head_bytes"]
         self.part_bytes = max(self.part_bytes, heads * fields["part_bytes"])
-        tiles = SCORE_BYTES + latent * size * PAGE * value_room
-        self.scratch_bytes = max(self.scratch_bytes, 8 * (shape.key_dim + LANES), tiles)
+        own = 12 * (shape.key_dim + LANES), latent * latents.SCRATCH_BYTES
+        self.scratch_bytes = max(self.scratch_bytes, *own)
         queries, out = self._new(shape.key_dim, copies=heads), self._new(heads * shape.value_dim)
+        if latent:
+            kv_heads = pieces(heads, SHORT_COLUMNS)
+            queries = self._new(SHORT_COLUMNS * (shape.key_dim // 2 + 2), copies=kv_heads)
         inputs = {"x": q, "y": k, "z": v, "w": key_end or 0, "factor": shape.scale}
         self._emit(kinds.REMEMBER, q, out=queries, **inputs, **fields)
-        self._emit(kinds.ATTEND, q, x=queries, **fields)
+        self._emit(kinds.ATTEND, q, x=queries, **fields | {"kv_heads": kv_heads})
         self._emit(kinds.MERGE, q, out=out, **fields)
         return out
 

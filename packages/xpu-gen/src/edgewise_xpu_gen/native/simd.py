@@ -16,7 +16,7 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 32
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
-FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+FLOATS, INTS, _SHORTS = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))
 
 # The float BIAS + n has the bits BIAS_BITS + n, which converts either way with no instruction.
 BIAS, BIAS_BITS = 3 << 22, 0x4B400000
@@ -144,19 +144,29 @@ def _store_half(b: Builder, address: Value, x: Value) -> None:
     write(b, address, b.fptrunc(x, ir.VectorType(F16, LANES) if x.type == FLOATS else F16))
 
 
-def _transposer(kind: Any) -> Callable[..., None]:
-    def transpose(b: Builder, x: Value, out: Value) -> None:
-        stride, eight = LANES * kind.width // 8, ir.VectorType(kind, 8)
-        rows = [read(b, x, eight, row * stride) for row in range(8)]
-        halves = [
-            ir.VectorType(I32, 8)([i // 2 + 8 * (i % 2) + h for i in range(8)]) for h in (0, 4)
-        ]
-        for _ in range(3):
-            rows = [b.shuffle_vector(rows[i], rows[i + 4], h) for i in range(4) for h in halves]
-        for row, values in enumerate(rows):
-            write(b, out, values, row * stride)
+def _shorts(b: Builder, x: Value) -> Value:
+    return b.trunc(b.bitcast(b.fadd(x, filled(FLOATS, BIAS)), INTS), _SHORTS)
 
-    return transpose
+
+def _zip(b: Builder, x: Value, y: Value, first: int, second: int) -> Value:
+    """Lanes from `first` and from `second` in turn, where y's follow x's."""
+    return b.shuffle_vector(x, y, INTS([(first, second)[i % 2] + i // 2 for i in range(LANES)]))
+
+
+def _store_pairs(b: Builder, address: Value, x: Value) -> None:
+    shorts = _shorts(b, x)
+    write(b, address, _zip(b, shorts, shorts, 0, LANES // 2))
+
+
+def _interleave(b: Builder, x: Value, y: Value, low: Value, high: Value) -> None:
+    x, y = read(b, x, _SHORTS), read(b, y, _SHORTS)
+    for out, first in (low, 0), (high, LANES // 2):
+        write(b, out, _zip(b, x, y, first, LANES + first))
+
+
+def _straddle(b: Builder, x: Value, y: Value) -> Value:
+    """The second half of x, and the first of y."""
+    return b.shuffle_vector(x, y, INTS(list(range(LANES // 2, 3 * LANES // 2))))
 
 
 def _define(symbol: Any, instruction: Any) -> None:
@@ -180,9 +190,15 @@ largest = emits(types.float32, Vector)(lambda b, x: _fold(b, x, _larger))
 total = emits(types.float32, Vector)(lambda b, x: _fold(b, x, ir.IRBuilder.fadd))
 exp = emits(Vector, Vector)(_exp)
 store_quantised = emits(types.void, Vector, ADDRESS)(_quantise)
-transpose_halves = emits(types.void, ADDRESS, ADDRESS)(_transposer(I16))
-transpose_floats = emits(types.void, ADDRESS, ADDRESS)(_transposer(I32))
-"""Of 8 by 8 values, in matrices whose rows have LANES."""
+store_shorts = emits(types.void, ADDRESS, Vector)(lambda b, at, x: write(b, at, _shorts(b, x)))
+store_pairs = emits(types.void, ADDRESS, Vector)(_store_pairs)
+"""As int16, each lane of the first half beside its lane of the second."""
+interleave = emits(types.void, *[ADDRESS] * 4)(_interleave)
+"""interleave(x, y, low, high): pair the int16 of x and y, half of them at each address."""
+swap_halves = emits(Vector, Vector)(lambda b, x: _straddle(b, x, x))
+splat_halves = emits(Vector, types.float32, types.float32)(
+    lambda b, x, y: _straddle(b, spread(b, x), spread(b, y))
+)
 
 floats = emits(types.CPointer(types.float32), ADDRESS)(lambda b, at: pointer(b, at, F32))
 ints = emits(types.CPointer(types.int64), ADDRESS)(lambda b, at: pointer(b, at, I64))
