@@ -107,8 +107,14 @@ def test_a_batch_gives_each_prompt_its_own_tokens(name, sampling, loaded):
 
 
 def test_the_native_engine_caches_only_the_latents(converted):
-    program = load(converted("deepseek-latent", 4), engine="native").engine.runner._program
-    assert program.page_bytes == 256 * 3 * (64 + 32) * 2
+    facts = load(converted("deepseek-latent", 4), engine="native").engine.facts
+    assert facts.token_bytes == 3 * ((64 + 32) * 2 + 12)
+
+
+def test_a_token_of_the_cache_has_its_keys_and_values(converted, loaded):
+    values = ConvertedFolder(converted("llama", 4)).inventory.cached_values
+    # The native engine pads values to a multiple of 32.
+    assert 2 * values <= loaded("llama", 4).engine.facts.token_bytes <= 3 * values
 
 
 def test_repeats_of_a_prompt_are_sampled_apart(loaded):

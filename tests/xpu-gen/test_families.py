@@ -82,6 +82,20 @@ def test_steps_batches_and_rewinds_cross_a_switch_or_a_window(name, case, engine
         np.testing.assert_allclose(got, expected[rows], atol=1e-3, err_msg=str(start))
 
 
+@pytest.mark.parametrize("length", [0, 100, 256, 290])
+def test_a_shared_prefix_takes_its_side_of_the_switch(length, case, engine_name):
+    model, folder = case("phi4-mini")
+    engine, expected = engine_of(folder, engine_name), expected_logits(model)
+    for start in 0, 150:
+        engine.forward_many([Segment(1, TOKENS[start : start + 150], start, 0)])
+    engine.share_prefix(2, 1, length)
+    steps = [
+        Segment(2, TOKENS[length : length + 1], length, 1),
+        Segment(1, TOKENS[300:301], 300, 1),
+    ]
+    np.testing.assert_allclose(engine.forward_many(steps), expected[[length, 300]], atol=1e-3)
+
+
 @pytest.mark.parametrize("name", families.refused(COLUMN))
 def test_other_families_are_refused(name, tmp_path):
     with pytest.raises(ModelError, match="optimum-cli"):

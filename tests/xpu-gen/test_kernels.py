@@ -228,7 +228,7 @@ def latent_attention(x, heads, rank, pieces, threads=1):
     runner = bench.runner(
         x, lambda ops, x: ops.latent_attention(*ops.split(x, widths), up, shape), threads
     )
-    assert runner._program.page_bytes == 256 * (2 * (rank + 32) + 12)
+    assert runner.token_bytes == 2 * (rank + 32) + 12
     got = []
     for piece in pieces:
         calls = [range(start, min(length, start + piece)) for start in range(0, length, piece)]

@@ -8,12 +8,16 @@ import numpy as np
 from edgewise_core.engine import Facts, Logits, Segment, check_tokens
 from edgewise_core.errors import UsageError
 from edgewise_xpu_gen.model.config import Config
+from edgewise_xpu_gen.pages import Pages
 
 # Enough to keep the arithmetic busy, and few enough for the values to stay in the caches.
 MAX_TOKENS = 256
 
 
 class Runner(Protocol):
+    pages: Pages
+    token_bytes: int
+
     def run(self, segments: Sequence[Segment], far: Container[int] = ()) -> Logits:
         """One pass over segments of different slots, of at most MAX_TOKENS tokens together.
 
@@ -34,6 +38,7 @@ class SlotEngine:
             max_call=MAX_TOKENS,
             rewind=True,
             batches=True,
+            token_bytes=runner.token_bytes,
         )
         self._switch = config.rope_switch
         self._held: dict[int, list[int]] = {}
@@ -58,6 +63,14 @@ class SlotEngine:
                 [rows for s in segments for rows in self._across(s, self._switch)]
             )
         return self._run(segments)
+
+    def share_prefix(self, slot: int, source: int, length: int) -> None:
+        held = self._held.get(source, [])
+        if not 0 <= length <= len(held):
+            raise UsageError(f"Cannot share {length} tokens of a slot that holds {len(held)}.")
+        self.runner.pages.share(slot, source, length)
+        self._held[slot] = held[:length]
+        self._far = self._far | {slot} if length and source in self._far else self._far - {slot}
 
     def _run(self, segments: Sequence[Segment]) -> Logits:
         for slot, _, start, _ in segments:

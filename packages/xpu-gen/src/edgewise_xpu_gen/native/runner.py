@@ -15,6 +15,7 @@ from edgewise_xpu_gen.native.instructions import INSTRUCTION, PAGE, PASS, QUERY_
 from edgewise_xpu_gen.native.machine import execute
 from edgewise_xpu_gen.native.program import Program, Rows, Weights, aligned
 from edgewise_xpu_gen.native.simd import LANES
+from edgewise_xpu_gen.pages import Pages
 from edgewise_xpu_gen.slots import MAX_TOKENS
 from edgewise_xpu_gen.weights.layout import Bytes, pieces
 
@@ -37,8 +38,10 @@ class NativeRunner:
         self._threads = threads
         self._pool = ThreadPoolExecutor(max(1, threads - 1))
         self._lock = threading.Lock()
-        self._pages: dict[int, list[tuple[int, Bytes]]] = {}
-        self._spare_pages: list[tuple[int, Bytes]] = []
+        self._memory: dict[int, Bytes] = {}
+        """Each page, by its address."""
+        self.pages = Pages(PAGE, self._grow, self._copy)
+        self.token_bytes = self._program.page_bytes // PAGE
         self._room = self._parts_bytes = self._scratch_bytes = 0
         self._work = aligned(0)
 
@@ -88,7 +91,7 @@ class NativeRunner:
             are_far += [slot in far] * len(new)
             wanted += range(len(tokens) - rows, len(tokens))
             lists += [len(pages)] * len(new)
-            pages += self._reserve(slot, end)
+            pages += self.pages.reserve(slot, start, end)
         vocab_size = self._program.vocab_size
         if not (0 < len(tokens) <= MAX_TOKENS and 0 <= min(tokens) <= max(tokens) < vocab_size):
             raise UsageError(f"A pass takes 1 to {MAX_TOKENS} token ids below {vocab_size}.")
@@ -105,16 +108,13 @@ class NativeRunner:
         record = (*counts, *at[:5], turns.ctypes.data, turns.strides[0], self._room)
         return np.array([record], PASS), (numbers, turns)
 
-    def _reserve(self, slot: int, length: int) -> list[int]:
-        pages, count = self._pages.setdefault(slot, []), pieces(length, PAGE)
-        self._spare_pages += pages[count:]
-        del pages[count:]
-        while len(pages) < count:
-            if not self._spare_pages:
-                memory = aligned(self._program.page_bytes)
-                self._spare_pages.append((memory.ctypes.data, memory))
-            pages.append(self._spare_pages.pop())
-        return [address for address, _ in pages]
+    def _grow(self) -> list[int]:
+        page = aligned(self._program.page_bytes)
+        self._memory[page.ctypes.data] = page
+        return [page.ctypes.data]
+
+    def _copy(self, source: int, target: int) -> None:
+        self._memory[target][:] = self._memory[source]
 
     def _make_room(self, rows: int, pages: int) -> None:
         """For attention's parts, and then each thread's scratch."""

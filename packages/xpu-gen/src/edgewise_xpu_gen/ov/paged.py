@@ -1,6 +1,7 @@
 """A converted folder on OpenVINO, with a paged cache that any number of sequences share."""
 
-from collections.abc import Container, Sequence
+import math
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from edgewise_core.engine import Logits, Segment
 from edgewise_xpu_gen.ov import graph, runtime
 from edgewise_xpu_gen.ov.runtime import ov
+from edgewise_xpu_gen.pages import Pages
 from edgewise_xpu_gen.slots import MAX_TOKENS
 from edgewise_xpu_gen.weights.folder import ConvertedFolder
 from edgewise_xpu_gen.weights.layout import pieces
@@ -25,11 +27,21 @@ class PagedRunner:
             self.compiled = runtime.compile_model(network, setup)
             self._request = self.compiled.create_infer_request()
         self._context = None if device == "CPU" else runtime.core().get_default_context(device)
-        # Tokens in a block of the cache. Each plugin fixes its own.
-        self._block = 32 if device == "CPU" else 16
+        self._ports = {
+            port.any_name: (
+                port.element_type,
+                [n.get_length() for n in list(port.partial_shape)[1:]],
+            )
+            for port in self.compiled.inputs
+            if port.any_name.startswith(("key_cache.", "value_cache."))
+        }
         self._caches: dict[str, Any] = {}
-        self._blocks: dict[int, list[int]] = {}
-        self._free: list[int] = []
+        self._count = 0
+        # Tokens in a block of the cache. Each plugin fixes its own.
+        block = 32 if device == "CPU" else 16
+        self.pages = Pages(block, self._grow, self._copy)
+        sizes = (kind.size * math.prod(shape) for kind, shape in self._ports.values())
+        self.token_bytes = pieces(sum(sizes), block)
         if device != "CPU":
             self.pad_and_warm()
 
@@ -58,7 +70,7 @@ class PagedRunner:
                 positions += range(start, start + len(tokens))
                 are_far += [slot in far] * len(tokens)
                 wanted += range(len(ids) - rows, len(ids))
-                blocks += self._reserve(slot, start + len(tokens))
+                blocks += self.pages.reserve(slot, start, start + len(tokens))
                 begins.append(len(ids))
                 block_begins.append(len(blocks))
             spare = _short_of_power(len(wanted)) if self.padded else not wanted
@@ -80,40 +92,33 @@ class PagedRunner:
         logits: Logits = output[0][0, : len(wanted)]
         return logits
 
-    def _reserve(self, slot: int, length: int) -> list[int]:
-        blocks, count = self._blocks.setdefault(slot, []), pieces(length, self._block)
-        self._free += blocks[count:]
-        del blocks[count:]
-        while len(blocks) < count:
-            if not self._free:
-                self._grow()
-            blocks.append(self._free.pop())
-        return blocks
+    def _grow(self) -> Iterable[int]:
+        held = self._count
+        count = held + max(held // 2, 16)
+        for name, (kind, block) in self._ports.items():
+            shape = ov.Shape([count, *block])
+            if self._context is None:
+                new = ov.Tensor(kind, shape)
+                new.data[held:] = 0
+            else:
+                new = self._context.create_tensor(kind, shape, {})
+            if held:
+                self._blocks(new, 0, held).copy_from(self._blocks(self._caches[name], 0, held))
+            self._request.set_tensor(name, new)
+            self._caches[name] = new
+        self._count = count
+        return reversed(range(held, count))
 
-    def _grow(self) -> None:
-        old_count = sum(map(len, self._blocks.values()))
-        count = old_count + max(old_count // 2, 16)
-        for port in self.compiled.inputs:
-            name = port.any_name
-            if name.startswith(("key_cache.", "value_cache.")):
-                shape = ov.Shape([count, *(n.get_length() for n in list(port.partial_shape)[1:])])
-                old = self._caches.get(name)
-                if self._context is None:
-                    new = ov.Tensor(port.element_type, shape)
-                    new.data[old_count:] = 0
-                    if old is not None:
-                        new.data[:old_count] = old.data
-                else:
-                    new = self._context.create_tensor(port.element_type, shape, {})
-                    if old is not None:
-                        corners = (
-                            ov.Coordinate([0] * len(shape)),
-                            ov.Coordinate(list(old.get_shape())),
-                        )
-                        ov.RemoteTensor(new, *corners).copy_from(old)
-                self._request.set_tensor(name, new)
-                self._caches[name] = new
-        self._free += reversed(range(old_count, count))
+    def _copy(self, source: int, target: int) -> None:
+        for cache in self._caches.values():
+            self._blocks(cache, target, 1).copy_from(self._blocks(cache, source, 1))
+
+    def _blocks(self, cache: Any, first: int, count: int) -> Any:
+        """A view of some blocks of a cache."""
+        _, *block = cache.get_shape()
+        corners = [first, *[0] * len(block)], [first + count, *block]
+        view = ov.Tensor if self._context is None else ov.RemoteTensor
+        return view(cache, *map(ov.Coordinate, corners))
 
 
 def _short_of_power(count: int) -> int:
