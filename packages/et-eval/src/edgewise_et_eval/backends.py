@@ -14,6 +14,7 @@ from edgewise_core.bench.loop import Bare
 from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.source.record import Record
+from edgewise_core.system.memory import Footprint
 from edgewise_core.tokenizer_files import tokenizer_files
 from edgewise_core.workers.process import thread_limits
 from edgewise_et_eval.engine.vocabulary import tokenizer_beside
@@ -21,7 +22,8 @@ from edgewise_et_eval.engine.vocabulary import tokenizer_beside
 if TYPE_CHECKING:
     from edgewise_core.check.inside import Inside
 
-_TORCH_BYTES = 400 * 2**20
+_TORCH_BYTES = 300 * 2**20
+_WORKER_BYTES = 50 * 2**20
 _SETTINGS: Mapping[str, click.ParamType[Any]] = {
     "tokenizer": click.STRING,
     "ptd": click.Path(path_type=Path),
@@ -57,9 +59,21 @@ class PteBackend:
         return list(dict.fromkeys([self.path, *tokenizer_files(self.tokenizer), *others]))
 
     def memory(self) -> int:
-        # XNNPACK repacks the weights, and the caches and logits are planned on top.
-        copies = 2 if self.device_tokenizer else 1
-        return _TORCH_BYTES + copies * int(2.5 * _size([self.path, *filter(None, [self.ptd])]))
+        return self.footprint().one
+
+    def footprint(self) -> Footprint:
+        from edgewise_et_eval.pte import layout
+
+        # XNNPACK repacks the weights. The C++ runner loads all of it again.
+        sizes, copies = layout.sizes(self.path, self.method), 2 if self.device_tokenizer else 1
+        weights = _size([self.path, *filter(None, [self.ptd])])
+        return Footprint(
+            shared=_TORCH_BYTES + copies * (weights + sizes.planned),
+            own=_WORKER_BYTES + 2 * 64 * sizes.row,
+            per_token=sizes.per_token,
+            reserved=True,
+            forks=True,
+        )
 
     def inside(self) -> "Inside":
         from edgewise_et_eval.inside import PteInside
@@ -98,7 +112,7 @@ class ProgramBackend:
 
     def memory(self) -> int:
         # Weights stored in a byte each are expanded to four more.
-        return 2 * _TORCH_BYTES + 7 * _size([self.path])
+        return 3 * _TORCH_BYTES + 7 * _size([self.path])
 
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.pre_export.program import load
@@ -131,7 +145,7 @@ class EagerBackend:
         # 16-bit weights become float32, beside the checkpoint and any quantised and expanded copy.
         # Tracing and quantising a graph make further copies.
         traced = any(flag.startswith("--pt2e_quantize") for flag in self.flags)
-        return 2 * _TORCH_BYTES + (14 if traced else 6) * _size(self.files())
+        return 3 * _TORCH_BYTES + (14 if traced else 6) * _size(self.files())
 
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.pre_export.eager import load

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch
 from edgewise_core.engine import Facts, Logits
 from edgewise_core.errors import ModelError
 from edgewise_et_eval.engine.embedder import Embedder
+
+# From this many tokens whose logits nobody wants, a call without the output layer pays.
+_SPARE_ROWS = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +34,10 @@ class Callee:
     """True when the cache is known to have a slot for every position, so that it never wraps."""
     embedder: Embedder | None = None
     """For a model whose decoder takes embeddings. `run` includes it."""
+    name: str = ""
+    """Of the .pte file's method that runs."""
     method: str | None = None
-    """Of a .pte file with several language models."""
+    """The same, for a file with several language models."""
 
     def __post_init__(self) -> None:
         shapes = [list(shape) for shape, _ in self.inputs]
@@ -54,6 +60,8 @@ class CalleeEngine:
     def __init__(self, callee: Callee) -> None:
         self.callee = callee
         self.reset_at_start = False
+        self.without_logits: Callable[[], AbstractContextManager[None]] | None = None
+        """Inside it, a call only fills the cache. For a model that takes any number of tokens."""
         self._held: list[int] = []
         widest = min(callee.inputs[0][0][1], callee.context_length)
         self.min_call = next((n for n in (1, 2) if n < widest and self._accepts(n)), widest)
@@ -103,6 +111,7 @@ class CalleeEngine:
             "kv_cache": self.facts.cached,
             "logits": "all" if self.facts.all_rows else "last",
             "tokens_per_call": [self.min_call, self.facts.max_call],
+            **({"skips_logits": True} if self.without_logits else {}),
             **({"method": self.callee.method} if self.callee.method else {}),
             **({"image_splitting": embedder.sight.split} if embedder else {}),
         }
@@ -120,6 +129,26 @@ class CalleeEngine:
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
         if start == 0 and self.reset_at_start:
             self.callee.reset()
+        spare = len(tokens) - rows
+        # A call at the cache's last position would run the token before it again.
+        pays = not rows or (spare >= _SPARE_ROWS and start + spare <= self._last_start)
+        if not (self.without_logits and pays):
+            return self._forward(tokens, start, rows)
+        with self.without_logits():
+            self._call(tokens[:spare], start)
+        if not rows:
+            return np.zeros((0, self.facts.vocab_size), np.float32)
+        return self._forward(tokens[spare:], start + spare, rows)
+
+    def _forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
+        output, count = self._call(tokens, start)
+        logits = output.reshape(-1, self.facts.vocab_size)
+        end = count if self.facts.all_rows else 1
+        result: Logits = logits[end - rows : end].cpu().float().numpy()
+        return result
+
+    def _call(self, tokens: Sequence[int], start: int) -> tuple[torch.Tensor, int]:
+        """The output, and where the rows of `tokens` end in it."""
         # Where a call would have to pass the end of the cache, run some held tokens again.
         self._held += [0] * (start - len(self._held))  # the probe leaves gaps
         self._held[start:] = tokens
@@ -127,10 +156,7 @@ class CalleeEngine:
         call = self._held[first:] if first < start else list(tokens)
         count = len(call)
         call += [0] * (self.min_call - count)  # on the right, where earlier tokens cannot see it
-        logits = self._run(call, first).reshape(-1, self.facts.vocab_size)
-        end = count if self.facts.all_rows else 1
-        result: Logits = logits[end - rows : end].cpu().float().numpy()
-        return result
+        return self._run(call, first), count
 
     def _run(self, tokens: list[int], start: int) -> torch.Tensor:
         (_, token_type), *rest = self.callee.inputs

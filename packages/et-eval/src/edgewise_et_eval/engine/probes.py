@@ -4,6 +4,9 @@ Each check repeats a call of the same shape and wants the same bits, so the nois
 activations cannot hide a fault. That takes a single thread.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
 import numpy as np
 
 from edgewise_core.errors import ModelError
@@ -49,6 +52,25 @@ def prove(engine: CalleeEngine) -> list[str]:
         "so shared prefixes are run again"
         + ("." if restarts else ", and it is reset before each text.")
     ]
+
+
+def skipping_is_exact(
+    engine: CalleeEngine, without_logits: Callable[[], AbstractContextManager[None]]
+) -> bool:
+    """Whether a call that ends early leaves the cache as a whole call does."""
+    count = min(3, engine.facts.max_call or 1, (engine.facts.context_length or 2) - 1)
+    *prompt, last = probe_tokens(engine.facts, count + 1, seed=4)
+    engine.forward(prompt, 0, 0)
+    whole = engine.forward([last], count, 1).copy()
+    engine.forward(probe_tokens(engine.facts, count, seed=5), 0, 0)
+    engine.without_logits = without_logits
+    try:
+        engine.forward(prompt, 0, 0)
+        return np.array_equal(whole, engine.forward([last], count, 1))
+    except ModelError:
+        return False
+    finally:
+        engine.without_logits = None
 
 
 def _safe_call(engine: CalleeEngine) -> int | None:

@@ -7,7 +7,7 @@ from edgewise_core.backend import Model
 from edgewise_core.errors import UsageError
 from edgewise_et_eval.engine.device_tokenizer import read_tokenizer
 from edgewise_et_eval.engine.embedder import Sight
-from edgewise_et_eval.engine.probes import prove, prove_restart
+from edgewise_et_eval.engine.probes import prove, prove_restart, skipping_is_exact
 from edgewise_et_eval.engine.vocabulary import fit
 from edgewise_et_eval.pte.methods import engine_of, language_models
 from edgewise_et_eval.pte.runtime import PteFile
@@ -42,8 +42,14 @@ def load(
         notices += prove(engine)
     else:
         prove_restart(engine)
-    file.set_threads(threads)
     facts = engine.facts
+    skip = None
+    if scoring and share and facts.rewind and facts.all_rows and engine.min_call == 1:
+        skip = file.early_end(engine.callee.name)
+    if skip and not skipping_is_exact(engine, skip):
+        skip = None
+    file.set_threads(threads)
+    engine.without_logits = file.early_end(engine.callee.name) if skip and threads > 1 else skip
     widest = facts.max_call or 1
     if facts.cached and share:
         fastest = _FASTEST_QUANTISED_CALL if file.quantised else _FASTEST_FLOAT_CALL

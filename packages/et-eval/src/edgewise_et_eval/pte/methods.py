@@ -75,6 +75,7 @@ def _callee(file: PteFile, decoder: str, fallback_context: int | None, sight: Si
         quantised=file.quantised,
         plain_cache=file.metadata.get(PLAIN_CACHE) == [1],
         embedder=embedder,
+        name=decoder,
         method=None if language_models(file) == [decoder] else decoder,
     )
     if context < 2:

@@ -17,6 +17,8 @@ import torch
 from edgewise_core.errors import ModelError
 from edgewise_core.system.files import check_length
 from edgewise_core.workers.process import native_output
+from edgewise_et_eval.pte import layout
+from edgewise_et_eval.pte.early_end import EarlyEnd, programs
 
 _TYPES = {
     0: torch.uint8,
@@ -135,9 +137,18 @@ class PteFile:
     def reload(self) -> None:
         # Unlike those of a runtime.Program, this module's methods do not share their memory.
         self._module = None
+        self._others = programs(self.path)
         with self._in_words():
             data = str(self._data) if self._data else None
             self._module = native()._load_for_executorch(str(self.path), data_path=data)
+
+    def early_end(self, method: str) -> EarlyEnd | None:
+        """Valid until the next `reload`. Ask once, before anything else maps the file."""
+        self.inputs(method)  # the program is mapped when it is first needed
+        own = programs(self.path) - self._others
+        if len(own) != 1 or (ending := layout.ending(self.path, method)) is None:
+            return None
+        return EarlyEnd.within(own.pop(), self.path, ending)
 
     def inputs(self, method: str) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The largest shape and the type of each input."""
