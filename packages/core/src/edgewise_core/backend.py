@@ -37,6 +37,9 @@ class Model:
     """Where an engine with `facts.pictures` finds their rows."""
     spell_picture: Callable[[Size], str] | None = None
     """The text of the `Slot` for a picture of this size."""
+    extend: Callable[[], None] | None = None
+    """Loads a further copy of the weights for trees or batches, and amends the engine's facts.
+    It is called only for work that repays it, and where `Footprint.extension` fits."""
 
 
 class Backend(Protocol):
@@ -44,7 +47,9 @@ class Backend(Protocol):
     (as absolute `Path`s) and settings only, and its module imports no runtime.
 
     One that runs on a GPU also has `most_workers = 1`. `libraries` may name the distributions that
-    `load` needs on a board, and `bare` the runtime's own loop (see `bench.loop`).
+    `load` needs on a board, and `bare` the runtime's own loop (see `bench.loop`). With a method
+    `footprint` that returns a `system.memory.Footprint`, its workers can share their weights, and
+    work that cannot fit is refused.
     """
 
     @property

@@ -4,15 +4,24 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from edgewise_core.backend import Model, Opening
 from edgewise_core.bench.loop import Bare
+from edgewise_core.engine import LOGITS_BYTES
 from edgewise_core.errors import UsageError
+from edgewise_core.system.memory import Footprint
 from edgewise_mnn_eval.files.folder import ModelFolder, is_mnn
+from edgewise_mnn_eval.files.graph import cache_values
 
 if TYPE_CHECKING:
     from edgewise_core.check.inside import Inside
+
+SMALL_COPY = 768 * 2**20
+_PROCESS_BYTES = 80 * 2**20
+# The activations of the longest call, for each unit of the model's width.
+_CALL_BYTES = 40_000
+_CACHE_SLACK = 1.25
 
 
 class MnnBackend:
@@ -39,12 +48,33 @@ class MnnBackend:
         return self.folder.files()
 
     def memory(self) -> int:
+        return self.footprint().one
+
+    def footprint(self) -> Footprint:
+        copy, width = self._copy_bytes(), self.folder.config["hidden_size"]
+        # On ARM the cache may be float16, but only a loaded model says so.
+        cache = 4 * cache_values(self.folder.file("llm_model"))
+        return Footprint(
+            shared=_PROCESS_BYTES + copy * (2 if self._second_copy == "now" else 1),
+            extension=copy if self._second_copy == "later" else 0,
+            own=2 * LOGITS_BYTES + _CALL_BYTES * width,
+            per_token=int(_CACHE_SLACK * cache),
+            forks=self.folder.settings["backend_type"] == "cpu",
+        )
+
+    def _copy_bytes(self) -> int:
         weights = self.folder.file("llm_weight").stat().st_size
         tied = self.folder.tied
         bits = self.folder.record.fields.get("bits", tied.quant_bit if tied else 4)
         expanded = self.folder.settings["memory"] != "low" or bits == 16
-        one_copy = weights * (32 / bits if expanded else 1.3)
-        return int(one_copy * (2 if self._tree else 1)) + 400 * 2**20
+        return int(weights * (32 / bits if expanded else 1.1))
+
+    @property
+    def _second_copy(self) -> Literal["now", "later", "never"]:
+        """Trees and batches run on one. A small one loads while the tasks do."""
+        if not self._tree:
+            return "never"
+        return "now" if self._copy_bytes() <= SMALL_COPY else "later"
 
     def inside(self) -> "Inside":
         from edgewise_mnn_eval.inside import MnnInside
@@ -54,7 +84,8 @@ class MnnBackend:
     def load(self, threads: int) -> Model:
         from edgewise_mnn_eval.engine.loading import load
 
-        return load(self.folder, threads, share=self._share, tree=self._tree)
+        later = self._second_copy == "later"
+        return load(self.folder, threads, share=self._share, tree=self._tree, later=later)
 
     def bare(self) -> Bare:
         from edgewise_mnn_eval.engine.bare import MnnLoop

@@ -13,6 +13,7 @@ from edgewise_core.chat import Message
 from edgewise_core.errors import UsageError
 from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.requests import CHAT_DATE, Rules, chat_of, prepare
+from edgewise_core.evaluation.room import make_room
 from edgewise_core.evaluation.work import Windows
 from edgewise_core.workers.remote import RemoteModel
 
@@ -128,6 +129,7 @@ class EdgewiseLM(LM):  # type: ignore[misc]
             self.truncated += work.truncated
             for warning in work.warnings(self._windows):
                 _log.warning(warning)
+        make_room(self._remote, works)
         answers: dict[int, Any] = {}
         outcomes = run_works(self._remote, works, progress=not quiet)
         for work, outcome in zip(works, outcomes, strict=True):

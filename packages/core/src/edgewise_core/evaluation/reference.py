@@ -11,9 +11,11 @@ from edgewise_core.errors import Notify
 from edgewise_core.evaluation.checks import Checks, Finding, other_ids
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.requests import CHAT_DATE, Rules, prepare, texts_of
-from edgewise_core.evaluation.source_pass import open_source, run_source
+from edgewise_core.evaluation.room import longest_request
+from edgewise_core.evaluation.source_pass import open_source, recall_source, run_source
 from edgewise_core.evaluation.work import Instance, Outcome, Work
 from edgewise_core.source.backend import source_of
+from edgewise_core.system.memory import SPARE, Room
 from edgewise_core.tokenizer import Tokenizer
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.workers.remote import RemoteModel
@@ -22,10 +24,17 @@ from edgewise_core.workers.remote import RemoteModel
 class Reference:
     """The source model, which is asked with its own template and tokenizer."""
 
-    def __init__(self, backend: Backend, options: Options, notify: Notify) -> None:
+    def __init__(
+        self, backend: Backend, options: Options, notify: Notify, room: Room | None = None
+    ) -> None:
         self._options, self._notify = options, notify
         self.backend = source_of(backend, options.reference)
         self.model = open_source(self.backend, options, notify)
+        if room:  # as it was before the model began to load
+            self.model.room = room
+        self.model.whose = "The source model"
+        self.together = False
+        """Whether the model stays in memory while the source runs."""
         self.tokenizer = load_tokenizer(self.backend.path)
         chat = self.tokenizer.chat
         self.chat = chat and chat.given(options.chat_template_args, CHAT_DATE)
@@ -33,6 +42,18 @@ class Reference:
         self.outcomes: list[Outcome] = []
         """For each work, with a row for each token that the model will be scored on."""
         self.answers: list[list[Any]] = []
+
+    def start(self, model: RemoteModel) -> None:
+        """Load the source beside the model, if both fit and the journal may not have it all."""
+        self.model.fit(0)
+        if self._both_fit(model) and not recall_source(self.model):
+            self.model.start()
+
+    def _both_fit(self, model: RemoteModel) -> bool:
+        # The model's room was measured before either was loaded.
+        if not model.local or model.room is None:
+            return True
+        return model.need(idle=True) + self.model.need() <= SPARE * model.room.free
 
     def run(
         self,
@@ -65,7 +86,13 @@ class Reference:
             self._notify(finding.text)
 
         aligned, rest = zip(*(_align(*pair) for pair in pairs), strict=True)
-        outcomes = run_source(self.model, model, [*aligned, *rest])
+        writing = sum(len(work.completions) for work in aligned) if asked.share else 0
+        self.model.fit(longest_request([*aligned, *rest]), writing)
+        self.together = self._both_fit(model)
+        if not self.together:
+            self.model.unload()
+            self.model.before_start = model.unload
+        outcomes = run_source(self.model, [*aligned, *rest])
         self.outcomes = outcomes[: len(works)]
         for index, (paired, apart) in enumerate(zip(aligned, rest, strict=True)):
             answers, own = (

@@ -14,6 +14,7 @@ from edgewise_core.evaluation.jobs import run_works
 from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.output import Output
 from edgewise_core.evaluation.requests import CHAT_DATE, Rules, chat_of, prepare
+from edgewise_core.evaluation.room import make_room
 from edgewise_core.evaluation.work import Outcome, Windows, Work
 from edgewise_core.results import file as results_file
 from edgewise_core.results import schema, verdict
@@ -92,22 +93,27 @@ def _evaluate(
             notify=notify,
         )
         stack.callback(model.close)
-        # The model loads while lm-eval is imported.
+        model.fit(0)
+        # The models load, and the source is hashed, while lm-eval is imported.
         model.start()
-        from edgewise_core.harness.tasks import Tasks
-
         reference = None
         if options.reference is not None:
             from edgewise_core.evaluation.reference import Reference
 
-            reference = Reference(backend, options, notify)
+            reference = Reference(backend, options, notify, model.room if model.local else None)
+            stack.callback(reference.model.close)
+        from edgewise_core.harness.tasks import Tasks
+
         tasks = Tasks(options, notify)
+        if reference:
+            reference.start(model)
         rules = _rules(model.description, options, reference)
         built = tasks.build(rules.chat)
         for path in outputs:
             source_files = inputs_of(reference.backend) if reference else []
             results_file.check_spares(path, [*tasks.files, *source_files])
         works = [prepare(name, instances, model, rules) for name, instances in built.items()]
+        make_room(model, works)
         for message in model.description.notices:
             notify(message)
         for message in (line for work in works for line in work.warnings(rules.windows)):
@@ -175,8 +181,7 @@ def _about(
     requested = sum(len(query.tokens) - 1 for work in works for query in work.queries)
     requested += sum(len(one.tokens) for work in works for one in work.completions)
     both = [model, reference.model] if reference else [model]
-    # The two are never in memory together.
-    workers_peak = max(sum(one.totals.peak_memory.values()) for one in both)
+    workers_peak = (sum if reference and reference.together else max)(m.peak_memory for m in both)
     about = schema.About(
         model=schema.Ran(**model.summary()),
         options=schema.Asked(

@@ -69,9 +69,8 @@ def _description_key(source: RemoteModel) -> bytes:
     return hashlib.sha256(json.dumps(parts).encode()).digest()
 
 
-def run_source(source: RemoteModel, model: RemoteModel, works: Sequence[Work]) -> list[Outcome]:
-    """The two models are never in memory together."""
-    source.before_start = model.unload
+def run_source(source: RemoteModel, works: Sequence[Work]) -> list[Outcome]:
+    """It is unloaded afterwards."""
     with contextlib.closing(source):
         sees = describe_source(source).facts.pictures
         if any(map(any, (work.shown for work in works))) and not sees:

@@ -3,10 +3,14 @@
 from pathlib import Path
 
 from edgewise_core.backend import Backend, Model
+from edgewise_core.engine import LOGITS_BYTES
 from edgewise_core.errors import UsageError, require
 from edgewise_core.source.checkpoint import Checkpoint, narrow_type, stored_values
+from edgewise_core.system.memory import Footprint, cache_values
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.vision.gallery import MODEL_TYPES, Gallery
+
+_TORCH_BYTES = 400 * 2**20
 
 
 class SourceBackend:
@@ -23,12 +27,23 @@ class SourceBackend:
         return self._files
 
     def memory(self) -> int:
-        values = stored_values(self.checkpoint.shards)
-        mapped = narrow_type(values) and self.checkpoint.model_type not in MODEL_TYPES
-        # Otherwise 16-bit weights are mapped beside their float32 copy while they load.
-        narrow_bytes = 2 if mapped else 6
-        sizes = (count * (4 if kind == "F32" else narrow_bytes) for kind, count in values.items())
-        return sum(sizes) + 600 * 2**20
+        return self.footprint().one
+
+    def footprint(self) -> Footprint:
+        values, config = stored_values(self.checkpoint.shards), self.checkpoint.text_config
+        sees = self.checkpoint.model_type in MODEL_TYPES
+        stored = sum(count * (4 if kind == "F32" else 2) for kind, count in values.items())
+        stays = not sees and (narrow_type(values) or not stored - 4 * values["F32"])
+        width = config.get("hidden_size")
+        return Footprint(
+            shared=_TORCH_BYTES + (0 if stays else 4 * sum(values.values())),
+            mapped=stored,
+            # The logits, and a layer's activations for the longest call.
+            own=3 * LOGITS_BYTES + 1024 * 4 * 24 * (width if type(width) is int else 0),
+            # transformers copies a layer's cache to add to it, and the allocator keeps the gaps.
+            per_token=6 * cache_values(config),
+            forks=True,
+        )
 
     def load(self, threads: int) -> Model:
         import torch

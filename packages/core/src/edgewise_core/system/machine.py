@@ -1,7 +1,6 @@
-"""What this machine has, and how many workers it can hold."""
+"""What this machine has."""
 
 import contextlib
-import math
 import os
 import platform
 import sys
@@ -9,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+
+from edgewise_core.errors import UsageError
+from edgewise_core.system import cgroups
 
 _ARM_PARTS = {
     "0xd03": "Cortex-A53",
@@ -29,28 +31,28 @@ def cores() -> int:
     count: int = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         count = min(count, len(os.sched_getaffinity(0)))
-    if quota := _container_limit("cpu.max"):
-        count = min(count, math.ceil(quota[0] / quota[1]))
-    return count
+    return min([count, *cgroups.core_limits()])
 
 
 def free_memory() -> int:
     available: int = psutil.virtual_memory().available
-    return min(available, total_memory())
+    left = (max(0, limit - used) for limit, used in cgroups.memory_limits())
+    return _stated_memory() or min([available, *left])
 
 
 def total_memory() -> int:
-    """The machine's memory, or a container's limit if that is less."""
+    """The machine's memory, or the tightest limit of a container or a job if that is less."""
     total: int = psutil.virtual_memory().total
-    limits = map(_container_limit, ["memory.max", "memory/memory.limit_in_bytes"])
-    return min([total, *(limit[0] for limit in limits if limit)])
+    return _stated_memory() or min([total, *(limit for limit, _ in cgroups.memory_limits())])
 
 
-def split(memory: int, workers: int | None, threads: int | None) -> tuple[int, int]:
-    """Fill in (workers, threads): single-thread workers are fastest, as far as memory allows."""
-    if workers is None:
-        workers = max(1, min(cores() // (threads or 1), int(0.8 * free_memory()) // max(memory, 1)))
-    return workers, threads or max(1, cores() // workers)
+def _stated_memory() -> int | None:
+    if not (text := os.environ.get("EDGEWISE_MEMORY_GB")):
+        return None
+    with contextlib.suppress(ValueError):
+        if 1e-9 < float(text) < 1e9:
+            return int(float(text) * 1e9)
+    raise UsageError(f"EDGEWISE_MEMORY_GB is {text!r}. Give a number of gigabytes, such as 7.5.")
 
 
 def instruction_set() -> str:
@@ -96,11 +98,3 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _container_limit(name: str) -> list[int]:
-    """The numbers in a cgroup file; none outside a container, or where it says "max"."""
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):
-        return []

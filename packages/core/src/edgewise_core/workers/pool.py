@@ -1,5 +1,6 @@
 """Workers that each hold a model, share out jobs, and are replaced when they die."""
 
+import contextlib
 import queue
 import threading
 from collections import deque
@@ -12,8 +13,9 @@ from edgewise_core.workers.process import LinkLostError, Worker, WorkerDiedError
 
 S = TypeVar("S")
 T = TypeVar("T")
+Step = tuple[Callable[..., Any], *tuple[Any, ...]]
 # A death while loading may come from outside, so loading is tried this often.
-_STARTS = 3
+STARTS = 3
 _LINKS = 4
 
 
@@ -43,15 +45,21 @@ class _Job:
 
 
 class Pool(Generic[S]):
-    """Starts one worker from each of `spawners` in the background, and calls `setup` on it."""
+    """Starts one worker from each of `spawners` in the background, and calls `setup` on it.
+
+    Each worker then makes the calls in `steps`, before any job.
+    """
 
     def __init__(
-        self, spawners: Sequence[Callable[[], Worker]], setup: Callable[[Worker], S]
+        self,
+        spawners: Sequence[Callable[[], Worker]],
+        setup: Callable[[Worker], S],
+        steps: Sequence[Step] = (),
     ) -> None:
         self.started: list[S] = []
         """What `setup` returned, for each worker so far."""
         self.losses: list[str] = []
-        self._setup = setup
+        self._setup, self._steps = setup, list(steps)
         self._changed = threading.Condition()
         self._queues: list[deque[_Job]] = [deque() for _ in spawners]
         self._workers: dict[int, Worker] = {}
@@ -89,6 +97,11 @@ class Pool(Generic[S]):
                 for waiting in self._queues:
                     waiting.clear()
 
+    def add_step(self, step: Step) -> None:
+        with self._changed:
+            self._steps.append(step)
+            self._changed.notify_all()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -101,18 +114,19 @@ class Pool(Generic[S]):
         try:
             failed_starts = 0
             while not self._closed:
-                worker = self._workers[slot] = spawn()
                 try:
-                    self._start(worker)
-                    failed_starts = 0
-                    self._work(slot, worker)
+                    with contextlib.closing(worker := spawn()):
+                        with self._changed:
+                            self._workers[slot] = worker
+                        if not self._closed:
+                            done = self._start(worker)
+                            failed_starts = 0
+                            self._work(slot, worker, done)
                 except WorkerDiedError as death:
-                    if (failed_starts := failed_starts + 1) == _STARTS:
+                    if (failed_starts := failed_starts + 1) == STARTS:
                         raise EdgewiseError(
                             f"The worker that was loading the model {death}. {_cure(death)}"
                         ) from None
-                finally:
-                    worker.close()
         except BaseException as error:
             with self._changed:
                 self._alive -= 1
@@ -123,15 +137,25 @@ class Pool(Generic[S]):
                         waiting[0].replies.put((-1, error))
                 self._changed.notify_all()
 
-    def _start(self, worker: Worker) -> None:
+    def _start(self, worker: Worker) -> int:
         outcome = self._setup(worker)
+        done = self._catch_up(worker, 0)
         with self._changed:
             self.started.append(outcome)
             self._changed.notify_all()
+        return done
 
-    def _work(self, slot: int, worker: Worker) -> None:
+    def _catch_up(self, worker: Worker, done: int) -> int:
+        for step in (steps := self._steps[done:]):
+            worker.call(*step)
+        return done + len(steps)
+
+    def _work(self, slot: int, worker: Worker, done: int) -> None:
         """Run jobs until the pool closes or the worker dies."""
-        while job := self._take(slot):
+        while not self._closed:
+            if (job := self._take(slot, done)) is None:
+                done = self._catch_up(worker, done)
+                continue
             try:
                 job.replies.put((job.index, worker.call(job.function, *job.args)))
             except WorkerDiedError as death:
@@ -150,10 +174,10 @@ class Pool(Generic[S]):
             except Exception as error:
                 job.replies.put((job.index, error))
 
-    def _take(self, slot: int) -> _Job | None:
+    def _take(self, slot: int, done: int) -> _Job | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or any(self._queues))
-            if self._closed:
+            self._changed.wait_for(lambda: self._closed or self._steps[done:] or any(self._queues))
+            if self._closed or self._steps[done:]:
                 return None
             own = self._queues[slot]
             if not own:

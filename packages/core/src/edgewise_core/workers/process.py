@@ -14,9 +14,9 @@ import tempfile
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 from edgewise_core.errors import EdgewiseError, UsageError, reason
 from edgewise_core.system.hub import NO_TELEMETRY
@@ -89,6 +89,32 @@ def guarded(function: Callable[..., T], *args: Any) -> T | EdgewiseError:
         return failure
 
 
+class Child(Protocol):
+    pid: int
+    stdin: IO[bytes] | None
+    stdout: IO[bytes] | None
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> int: ...
+
+
+def _python(threads: int | None, keep: Sequence[int], log: IO[bytes]) -> Child:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({os.getpid()})"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        pass_fds=keep,
+        env={
+            **os.environ,
+            **NO_TELEMETRY,
+            **(thread_limits(threads) if threads else {}),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        },
+    )
+
+
 class Process:
     """A local worker, for any thread to call. On Linux it dies with us, however we end.
 
@@ -96,27 +122,28 @@ class Process:
     multiprocessing would import the user's script again, and so break any without a main guard.
     """
 
-    def __init__(self, threads: int | None = None, patience: float | None = None) -> None:
+    def __init__(
+        self,
+        threads: int | None = None,
+        patience: float | None = None,
+        *,
+        keep: Sequence[int] = (),
+        start: Callable[[IO[bytes]], Child] | None = None,
+    ) -> None:
+        """It inherits the descriptors in `keep`. `start` makes it some other way, from its log."""
         self._calling, self._closing = threading.Lock(), threading.Lock()
         self._patience = patience
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        start = functools.partial(
-            subprocess.Popen,
-            [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve({os.getpid()})"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={
-                **os.environ,
-                **NO_TELEMETRY,
-                **(thread_limits(threads) if threads else {}),
-                "PYTHONPATH": os.pathsep.join(sys.path),
-            },
-        )
-        self._keeper = _Keeper(start, self._calling.locked, patience)
+        spawn = functools.partial(start or functools.partial(_python, threads, keep), self._log)
+        self._keeper = _Keeper(spawn, self._calling.locked, patience)
         self._keeper.start()
         weakref.finalize(self, self._keeper.dismissed.set).atexit = False
-        self._process = self._keeper.child.result()
+        try:
+            self._process = self._keeper.child.result()
+        except BaseException:
+            self._log.close()
+            raise
+        self.pid = self._process.pid
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         stdin, stdout = self._process.stdin, self._process.stdout
@@ -151,8 +178,11 @@ class Process:
         code = self._process.wait()
         if self._keeper.found_idle:
             cause = f"did nothing for {self._patience:g} seconds (EDGEWISE_PATIENCE sets how long)"
+        elif code >= 0 and self._keeper.dismissed.is_set() and sys.platform == "win32":
+            cause = "was closed"
         elif code >= 0:
-            cause = f"exited with code {code}"
+            # Windows has no signals, and reports a crash as a code such as 0xc0000005.
+            cause = f"crashed with {code:#x}" if code >= 2**31 else f"exited with code {code}"
         elif -code == signal.SIGPROF:
             cause = "was stuck in one step of the model (EDGEWISE_PATIENCE sets for how long)"
         elif self._keeper.dismissed.is_set():
@@ -173,12 +203,12 @@ class _Keeper(threading.Thread):
 
     def __init__(
         self,
-        spawn: Callable[[], "subprocess.Popen[Any]"],
+        spawn: Callable[[], Child],
         busy: Callable[[], bool],
         patience: float | None,
     ) -> None:
         super().__init__(daemon=True)
-        self.child: Future[subprocess.Popen[bytes]] = Future()
+        self.child: Future[Child] = Future()
         self.dismissed = threading.Event()
         self.found_idle = False
         self._spawn, self._busy, self._patience = spawn, busy, patience

@@ -1,6 +1,7 @@
 """Loading a model in a worker, and proving which shortcuts it allows."""
 
 import dataclasses
+import functools
 import platform
 
 import MNN.nn
@@ -26,7 +27,10 @@ from edgewise_mnn_eval.files.upstream import EXPORT_ARGS, check_runnable
 MAX_TREE = 384
 
 
-def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model:
+def load(
+    folder: ModelFolder, threads: int, *, share: bool, tree: bool, later: bool = False
+) -> Model:
+    """With `later`, the second copy that `tree` asks for waits for `Model.extend`."""
     check_length(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
     kind, where = folder.config.get("model_type", ""), folder.base / EXPORT_ARGS
     check_runnable(folder.export_args, kind, where, MNN.version(), platform.machine())
@@ -49,8 +53,15 @@ def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model
         if path.is_file() and not mnn_can_read(path)
     ]
     notices += filter(None, [tokenizer.notice, adapter])
-    if share and (shortfall := _allow_sharing(engine, folder, embeddings, threads, tree)):
-        notices.append(shortfall)
+
+    def allow(tree: bool) -> None:
+        if shortfall := _allow_sharing(engine, folder, embeddings, threads, tree):
+            notices.append(shortfall)
+
+    if share:
+        allow(tree and not later)
+    if tree and later and not engine.facts.rewind:
+        allow(True)  # for its notice
     return Model(
         engine=engine,
         tokenizer=tokenizer,
@@ -59,6 +70,7 @@ def load(folder: ModelFolder, threads: int, *, share: bool, tree: bool) -> Model
         device=device,
         settings={**folder.settings, **_arithmetic(folder, engine)},
         notices=notices,
+        extend=functools.partial(allow, True) if later and engine.facts.rewind else None,
     )
 
 

@@ -1,5 +1,7 @@
 """Reading from a graph how long its weight file must be, and whether it is quantised."""
 
+import contextlib
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +16,7 @@ _NET_OPS, _NET_SUBGRAPHS, _SUBGRAPH_OPS, _OP_KIND, _OP_MAIN = 3, 10, 4, 1, 2
 _EXTERNAL = {7: 9, 9: 6, 88: 5}  # by kind of parameter: Blob, Convolution2D, LayerNorm
 _CONVOLUTION, _CONVOLUTION_QUANT, _QUANT_TYPE, _FLOAT16 = 9, 3, 2, 3
 _NET_TENSOR_NAMES, _OP_INPUTS, _LAYER_NORM = 7, 0, 88
+_OP_OUTPUTS, _OP_TYPE, _ATTENTION = 4, 5, 299
 MAX_OPS, _MAX_PARTS = 2_000_000, 64
 _ROWS, _COLUMNS, _QUANT_BITS, _QUANT_LEAST, _QUANT_ZEROS, _QUANT_SCALES = 10, 11, 7, 8, 9, 15
 
@@ -63,6 +66,31 @@ def products(graph: Path) -> list[Product]:
     ops = _tables(Table(data, Table(data, 0).Indirect(0)), _NET_OPS)
     found = (_product(_child(op, _OP_MAIN)) for op in ops if _kind(op) == _CONVOLUTION)
     return [product for product in found if product]
+
+
+def cache_values(graph: Path) -> int:
+    """How many keys and values a token leaves in the cache: twice the rows of the matrix that
+    each attention's values come from. 0 for a graph that cannot be read so; loading judges it."""
+    data, total = graph.read_bytes(), 0
+    widths: dict[int, int] = {}
+    with contextlib.suppress(struct.error, IndexError, TypeError, ValueError):
+        ops = _tables(Table(data, Table(data, 0).Indirect(0)), _NET_OPS)
+        for op in itertools.islice(ops, MAX_OPS):
+            inputs, outputs = (_indices(op, number) for number in (_OP_INPUTS, _OP_OUTPUTS))
+            width = widths.get(inputs[0], 0) if inputs else 0
+            if _kind(op) == _CONVOLUTION:
+                width = _number(_child(_child(op, _OP_MAIN), 0), _ROWS)
+            elif _number(op, _OP_TYPE) == _ATTENTION:
+                total += 2 * widths.get(inputs[2], 0)
+            widths.update(dict.fromkeys(outputs, width))
+    return total
+
+
+def _indices(op: Table, number: int) -> tuple[int, ...]:
+    count = min(_length(op, number), _MAX_PARTS)
+    return (
+        struct.unpack_from(f"<{count}i", op.Bytes, op.Vector(_field(op, number))) if count else ()
+    )
 
 
 def _product(main: Table) -> Product | None:
