@@ -72,9 +72,9 @@ class MnnBackend:
     @property
     def _second_copy(self) -> Literal["now", "later", "never"]:
         """Trees and batches run on one. A small one loads while the tasks do."""
-        if not self._tree:
+        if not self._share:
             return "never"
-        return "now" if self._copy_bytes() <= SMALL_COPY else "later"
+        return "now" if self._tree and self._copy_bytes() <= SMALL_COPY else "later"
 
     def inside(self) -> "Inside":
         from edgewise_mnn_eval.inside import MnnInside

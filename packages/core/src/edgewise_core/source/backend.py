@@ -1,5 +1,6 @@
 """The source model as a backend: transformers, in float32."""
 
+import threading
 from pathlib import Path
 
 from edgewise_core.backend import Backend, Model
@@ -48,10 +49,14 @@ class SourceBackend:
     def load(self, threads: int) -> Model:
         import torch
         import transformers
+        from tqdm import tqdm
 
         from edgewise_core.source.engine import TransformersEngine
         from edgewise_core.source.model import SourceModel
 
+        # Its bar would leave a thread and a shared semaphore behind, and so rule out a fork.
+        tqdm.monitor_interval = 0
+        tqdm.set_lock(threading.RLock())
         source = SourceModel(self.path, threads, mapped="all")
         gallery = Gallery(source.embed_picture) if source.sees else None
         return Model(

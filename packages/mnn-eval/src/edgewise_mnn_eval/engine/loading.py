@@ -30,7 +30,7 @@ MAX_TREE = 384
 def load(
     folder: ModelFolder, threads: int, *, share: bool, tree: bool, later: bool = False
 ) -> Model:
-    """With `later`, the second copy that `tree` asks for waits for `Model.extend`."""
+    """With `later`, the second copy, for trees and batches, waits for `Model.extend`."""
     check_length(folder.file("llm_weight"), weight_bytes(folder.file("llm_model")))
     kind, where = folder.config.get("model_type", ""), folder.base / EXPORT_ARGS
     check_runnable(folder.export_args, kind, where, MNN.version(), platform.machine())
