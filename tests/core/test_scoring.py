@@ -124,3 +124,14 @@ def test_the_probes_tell_a_sound_engine_from_one_with_hidden_state():
     assert not tree_is_exact(Recurrent(sound.facts))
     with pytest.raises(AssertionError):
         check_engine(Recurrent(sound.facts))
+
+
+def test_a_large_vocabulary_still_gets_trees():
+    draw = np.random.default_rng(0).integers
+    contexts = [draw(1000, size=12) for _ in range(50)]
+    queries = [Query(np.int32([*one, *draw(1000, size=8)]), 8) for one in contexts for _ in "abcd"]
+    units = [
+        unit for unit, _ in plan(queries, Facts(vocab_size=152_000, rewind=True, max_tree=384))
+    ]
+    assert all(unit.as_tree for unit in units)
+    assert len(units) <= 27

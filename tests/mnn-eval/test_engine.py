@@ -31,6 +31,7 @@ def test_each_architecture_takes_the_fastest_path_that_is_right(
     for exact in (False, True):
         model = MnnBackend(exported(name), exact=exact).load(1)
         assert (model.engine.facts.rewind, bool(model.engine.facts.max_tree)) == (rewind, tree)
+        assert model.engine.facts.batches == tree
         assert notice in model.notices[0] if notice else not model.notices
     check_engine(model.engine, atol=1e-3)
 

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import families
+from edgewise_core.engine import Segment
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.probes import probe_tokens
 from edgewise_core.testing import all_logits
@@ -20,6 +21,13 @@ def assert_true_to(source, folder):
     tokens = probe_tokens(facts, min(families.LENGTH, facts.context_length), seed=1)
     want = reference_logits(AutoModelForCausalLM.from_pretrained(source, dtype="float32"))(tokens)
     np.testing.assert_allclose(all_logits(model.engine, tokens), want, atol=0.01 * want.std())
+    if facts.batches:
+        half, got = len(tokens) // 2, []
+        for start in 0, half:
+            beside = Segment(0, [7], start // half, 0)
+            segment = Segment(1, tokens[start : start + half], start, half)
+            got.append(model.engine.forward_many([beside, segment]).copy())
+        np.testing.assert_allclose(np.concatenate(got), want, atol=0.01 * want.std())
     return model
 
 
@@ -35,6 +43,7 @@ def test_a_family_is_exported_truly(name, export, tmp_path):
     assert bool(model.engine.facts.max_tree) == (
         name not in ("mistral-window", "qwen3-moe", "gemma3", "lfm2", "granite")
     )
+    assert model.engine.facts.batches == bool(model.engine.facts.max_tree)
     assert any("within 256 tokens" in line for line in said) == (name == "phi4-mini")
 
 

@@ -19,6 +19,7 @@ _GROWTH = 64
 _QUERIES = 64
 # Fewer tokens are cheaper to copy than to read apart at every step.
 _LEAST_SHARED = 16
+_FEW_ROWS = 5
 
 
 @dataclass(eq=False)
@@ -89,6 +90,12 @@ class SlotCache:
 
     def empty(self, like: Array, *shape: int) -> Array:
         return np.empty(shape, like.dtype) if self.library is np else like.new_empty(shape)
+
+    def product(self, rows: Array, matrices: Array) -> Array:
+        """For each head. OpenBLAS repacks a matrix first, unless it is given one row at a time."""
+        if self.library is np and rows.shape[1] <= _FEW_ROWS:
+            return (rows[:, :, None] @ matrices[:, None])[:, :, 0]
+        return rows @ matrices
 
     def resized(self, part: Array, count: int, room: int) -> Array:
         """A copy of the first `count` tokens, with room for more."""
@@ -207,7 +214,8 @@ class Pass:
         scores = None
         for read in call.reads:
             keys = read.block.keys[layer][:, : read.stop - read.start]
-            part = queries[:, read.queries].reshape(heads, -1, width) @ keys.swapaxes(1, 2)
+            some = queries[:, read.queries].reshape(heads, -1, width)
+            part = cache.product(some, keys.swapaxes(1, 2))
             part = part.reshape(heads, -1, group, read.stop - read.start)
             if len(call.reads) == 1:
                 scores = part
@@ -227,7 +235,7 @@ class Pass:
         for read in call.reads:
             values = read.block.values[layer][:, : read.stop - read.start]
             weights = scores[:, read.queries, :, read.start : read.stop]
-            part = weights.reshape(heads, -1, read.stop - read.start) @ values
+            part = cache.product(weights.reshape(heads, -1, read.stop - read.start), values)
             if mixed is None:
                 mixed = cache.empty(part, heads, count, group, part.shape[2])
                 mixed[...] = 0

@@ -47,6 +47,17 @@ def spelled_bos(tokenizer: Tokenizer) -> str:
     return "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id], special=True)
 
 
+def prefix_id(tokenizer: Tokenizer) -> int | None:
+    """Stands for an empty context, as in lm-eval's hf backend: BOS, or else EOS."""
+    return tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+
+
+def bos_text_of(tokenizer: Tokenizer) -> str:
+    """The text of `prefix_id`, which that backend takes for BOS."""
+    prefix = prefix_id(tokenizer)
+    return "" if prefix is None else tokenizer.decode([prefix], special=True)
+
+
 def check_size(tokenizer: Tokenizer, vocab_size: int, cure: str) -> None:
     """A tokenizer with a smaller vocabulary gives no error at run time, only wrong scores."""
     extra = range(vocab_size, tokenizer.vocab_size)

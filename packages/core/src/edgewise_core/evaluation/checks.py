@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from edgewise_core.chat import ChatTemplate, adds_bos
 from edgewise_core.errors import ModelError
-from edgewise_core.evaluation.requests import CHAT_DATE, bos_text_of, texts_of
+from edgewise_core.evaluation.requests import CHAT_DATE, texts_of
 from edgewise_core.evaluation.work import Instance, Work
-from edgewise_core.tokenizer import Tokenizer, check_size
+from edgewise_core.tokenizer import Tokenizer, bos_text_of, check_size
 from edgewise_core.workers.host import Text
 from edgewise_core.workers.remote import RemoteModel
 

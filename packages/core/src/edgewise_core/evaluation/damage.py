@@ -20,7 +20,7 @@ _EXAMPLES, _TOKENS_SHOWN, _CONTEXT_SHOWN = 5, 48, 64
 
 
 class Stretch(NamedTuple):
-    """Tokens in a row that both models predicted, as `host.ROW`s."""
+    """Tokens in a row that both models predicted, as `ROW`s."""
 
     context: Ids
     ours: np.ndarray

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import io
 import json
 import sys
 import time
@@ -16,12 +17,15 @@ from tqdm import tqdm
 
 from edgewise_core.engine import Facts
 from edgewise_core.errors import EdgewiseError, Notify
+from edgewise_core.evaluation.batches import plan_batches
 from edgewise_core.evaluation.journal import Journal
 from edgewise_core.evaluation.work import Outcome, Work
-from edgewise_core.scoring.plan import Query, group, plan
+from edgewise_core.scoring.plan import plan
 from edgewise_core.workers import host
 from edgewise_core.workers.pool import JobError
 from edgewise_core.workers.remote import RemoteModel
+from edgewise_core.workers.rows import read_rows
+from edgewise_core.workers.writing import Batch, Written, read_written
 
 _LOG_SECONDS = 30
 
@@ -32,9 +36,10 @@ class _Job:
     args: tuple[Any, ...]
     """For `host.perform`."""
     owners: list[int]
-    places: np.ndarray | int
+    places: np.ndarray
     """Where its rows go among the task's, or which of the task's texts it makes."""
     tokens: int
+    slots: int
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -65,10 +70,13 @@ def run_works(
 
     outcomes = []
     for work, (scoring, writing) in zip(works, planned, strict=True):
-        written = {job.places: host.read_written(payloads[job.digest]) for job in writing}
+        written: dict[int, Written] = {}
+        for job in writing:
+            written.update(zip(job.places, read_written(payloads[job.digest]), strict=True))
+            model.totals.batch = max(model.totals.batch, job.slots)
         outcome = Outcome(written=[written[index] for index in range(len(written))])
         for job in scoring:
-            rows = host.read_rows(payloads[job.digest])
+            rows = read_rows(io.BytesIO(payloads[job.digest]))
             if not len(outcome.rows):
                 outcome.rows = np.zeros(work.offsets()[-1], rows.dtype)
             outcome.rows[job.places] = rows
@@ -83,11 +91,12 @@ def _job(
     owners: list[int],
     share: bool,
     call: tuple[Callable[..., bytes], *tuple[Any, ...]],
-    places: np.ndarray | int,
+    places: np.ndarray,
     tokens: int,
+    slots: int = 1,
 ) -> _Job:
     shown = list(dict.fromkeys(one for owner in owners for one in work.shown[owner]))
-    return _Job(work, (shown, share, *call), owners, places, tokens)
+    return _Job(work, (shown, share, *call), owners, places, tokens, slots)
 
 
 def _scoring_jobs(
@@ -105,19 +114,19 @@ def _scoring_jobs(
 def _writing_jobs(
     work: Work, facts: Facts, share: bool, as_reference: bool, reference: Outcome | None
 ) -> Iterable[_Job]:
-    # Prompts share stems just as queries that score one more token do.
-    stand_ins = [Query(np.pad(one.tokens, (0, 1)), 1) for one in work.completions]
-    for stem, members in group(stand_ins, facts):
-        stem = stem if share else ()
-        for index in members:
-            asked, source = work.completions[index], None
-            if reference is not None:
-                # As far as the model has room for it, and the same padding of its vocabulary.
-                source = reference.written[index].rows[: asked.budget]
-                source = source[np.logical_and.accumulate(source["token"] < facts.vocab_size)]
-            tokens = len(asked.tokens) - sum(map(len, stem)) + asked.budget
-            call = (host.complete, stem, asked, as_reference, source)
-            yield _job(work, [work.completion_owners[index]], share, call, index, tokens)
+    sources: list[np.ndarray | None] = [None for _ in work.completions]
+    for index, written in enumerate(reference.written if reference else []):
+        # As far as the model has room for it, and the same padding of its vocabulary.
+        rows = written.rows[: work.completions[index].budget]
+        sources[index] = rows[np.logical_and.accumulate(rows["token"] < facts.vocab_size)]
+    # A worker's gallery holds the pictures of one request.
+    planned = plan_batches(work.completions, facts, share=share, together=not any(work.shown))
+    for members, slots, stem, tokens in planned:
+        asked = [work.completions[index] for index in members]
+        batch = Batch(asked, [sources[index] for index in members], slots, stem)
+        owners = [work.completion_owners[index] for index in members]
+        call = (host.complete, batch, as_reference)
+        yield _job(work, owners, share, call, np.array(members), tokens, slots)
 
 
 def _complete(

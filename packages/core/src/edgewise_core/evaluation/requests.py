@@ -13,9 +13,11 @@ from edgewise_core.generation.sampling import Sampling, Streams
 from edgewise_core.harness.visuals import take_pictures
 from edgewise_core.scoring.plan import Ids, Query
 from edgewise_core.tokenizer import Tokenizer
+from edgewise_core.tokenizer import bos_text_of as bos_text_of
 from edgewise_core.vision.gallery import MAX_PICTURES, Shown, Slot, encode_shown
-from edgewise_core.workers.host import Completion, Description, Text, spell_pictures
+from edgewise_core.workers.host import Description, Text, spell_pictures
 from edgewise_core.workers.remote import RemoteModel
+from edgewise_core.workers.writing import Completion
 
 CHAT_DATE = "2024-07-26"
 """What templates take for today, so that a run repeats tomorrow. Llama 3's own default."""
@@ -51,12 +53,6 @@ def texts_of(
         chat = None  # lm-eval leaves documents as they are
     slots = tuple(slot for slot, _ in shown)
     return [Text(text, adds_bos(text, bos_text, chat), slots) for text in texts]
-
-
-def bos_text_of(tokenizer: Tokenizer) -> str:
-    """As `Description.prefix_text`."""
-    ids = [token for token in (tokenizer.bos_id, tokenizer.eos_id) if token is not None]
-    return tokenizer.decode(ids[:1], special=True)
 
 
 def chat_of(model: Description, variables: Mapping[str, Any]) -> ChatTemplate:

@@ -11,7 +11,8 @@ import numpy as np
 from edgewise_core.errors import UsageError
 from edgewise_core.scoring.plan import Query
 from edgewise_core.vision.gallery import Shown
-from edgewise_core.workers.host import ROW, Completion, Written
+from edgewise_core.workers.rows import ROW
+from edgewise_core.workers.writing import Completion, Written
 
 
 class Instance(NamedTuple):
@@ -52,7 +53,7 @@ class Windows:
 @dataclass
 class Outcome:
     rows: np.ndarray = field(default_factory=lambda: np.zeros(0, ROW))
-    """A `host.ROW` for each scored token of each query in turn."""
+    """A `ROW` for each scored token of each query in turn."""
     written: list[Written] = field(default_factory=list)
     """One for each completion."""
 

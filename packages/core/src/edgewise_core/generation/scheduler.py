@@ -86,7 +86,10 @@ def schedule(
     *,
     live: bool = False,
 ) -> Generator[Result | Job, None, None]:
-    """The one token loop. With `live` it also yields each job that has just taken a token."""
+    """The one token loop. With `live` it also yields each job that has just taken a token.
+
+    The caller may end such a job, by setting its `finish_reason`.
+    """
     waiting: Iterator[tuple[int, Request]] | None = enumerate(requests)
     failure: Exception | None = None
     jobs: list[Job] = []
@@ -119,17 +122,14 @@ def schedule(
         if not jobs:
             break
         try:
-            while not (ended := _advance(jobs, step(jobs, new), samples)):
+            while not (ended := _advance(jobs, step(jobs, new), samples)) and not live:
                 new = []
-                if live:
-                    yield from jobs
-        except GeneratorExit:
-            raise
         except BaseException:
             yield from (job.result() for job in jobs if job.finish_reason)
             raise
         if live:
             yield from jobs
+            ended = [job for job in jobs if job.finish_reason]
         for job in ended:
             yield job.result()
         vacant = [job.slot for job in ended]

@@ -7,7 +7,15 @@ from typing import cast
 import numpy as np
 
 from edgewise_core.cursor import Cursor
-from edgewise_core.engine import BATCH_BYTES, BatchEngine, Facts, Logits, Segment, check_answer
+from edgewise_core.engine import (
+    BATCH_BYTES,
+    BatchEngine,
+    Facts,
+    Logits,
+    Segment,
+    check_answer,
+    check_tokens,
+)
 from edgewise_core.generation.scheduler import run
 from edgewise_core.generation.sequence import Job, Request, Result
 from edgewise_core.scoring.plan import Ids, common_length
@@ -101,7 +109,9 @@ class Steps:
 
     def _forward(self, segments: list[Segment]) -> Logits:
         self._cursor.held.clear()
-        self._cursor.tokens_run += sum(len(one.tokens) for one in segments)
+        for one in segments:
+            check_tokens(self._engine.facts, one.tokens, one.start)
+            self._cursor.tokens_run += len(one.tokens)
         logits = self._engine.forward_many(segments)
         return check_answer(self._engine.facts, logits, sum(one.rows for one in segments))
 
@@ -127,7 +137,7 @@ def _segment(job: Job, start: int) -> Segment:
 def slots_that_fit(facts: Facts, longest: int, shared: int = 0) -> int:
     """How many sequences of `longest` tokens, the first `shared` of them alike, run together."""
     room = BATCH_BYTES // (facts.token_bytes or 1) - shared
-    return max(1, room // max(1, longest - shared)) if facts.batches else 1
+    return max(1, min(room // max(1, longest - shared), facts.max_rows)) if facts.batches else 1
 
 
 def _passes(segments: Sequence[Segment], most: int | None) -> list[list[Segment]]:

@@ -104,6 +104,7 @@ class Ran(Struct, kw_only=True, omit_defaults=True):
     workers: Count
     threads: Count
     sharing: str
+    batch: Count = 0  # 2
     notices: list[str]
 
     @property

@@ -6,7 +6,7 @@ whichever worker runs it, and whatever that worker ran before.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,11 +76,21 @@ def group(queries: Sequence[Query], facts: Facts) -> Iterator[tuple[Stem, list[i
         """The tokens below `depth` in the tree of inputs[low:high]."""
         return len(inputs[low]) - depth + totals[high] - totals[low + 1]
 
+    scored = [0, *accumulate(queries[index].scored for index in order)]
+
+    def fits(low: int, high: int, depth: int, stem: Stem) -> bool:
+        """A large vocabulary leaves a tree few rows of logits, and so room for fewer contexts."""
+        if size(low, high, depth) > UNIT_TOKENS:
+            return False
+        if stem or not facts.max_tree or scored[high] - scored[low] <= facts.max_rows:
+            return True
+        return all(shared[i] > first_rows[i] for i in range(low + 1, high))
+
     pending: list[tuple[int, int, Stem]] = [(0, len(order), ())] if order else []
     while pending:
         low, high, stem = pending.pop()
         common = min(shared[low + 1 : high], default=len(inputs[low]))
-        if size(low, high, common) <= UNIT_TOKENS:
+        if fits(low, high, common, stem):
             yield stem, order[low:high]
             continue
         depth = sum(map(len, stem))
@@ -91,7 +101,7 @@ def group(queries: Sequence[Query], facts: Facts) -> Iterator[tuple[Stem, list[i
         cuts = [low, *(i for i in range(low + 1, high) if shared[i] == common), high]
         spans = [(low, cuts[1])]
         for start, stop in pairwise(cuts[1:]):
-            if size(spans[-1][0], stop, max(depth, common)) <= UNIT_TOKENS:
+            if fits(spans[-1][0], stop, max(depth, common), stem):
                 spans[-1] = (spans[-1][0], stop)
             else:
                 spans.append((start, stop))

@@ -28,6 +28,8 @@ class Totals:
     pictures_encoded: int = 0
     units: int = 0
     resumed_units: int = 0
+    batch: int = 0
+    """The most answers that were written at once."""
     seconds: float = 0.0
     """Spent on jobs, once the model had loaded."""
     notices: set[str] = field(default_factory=set)
@@ -306,5 +308,6 @@ class RemoteModel:
             "workers": self.workers,
             "threads": self.threads,
             "sharing": sharing if self.share else "none",
+            "batch": self.totals.batch,
             "notices": [*model.notices, *sorted(self.totals.notices)],
         }

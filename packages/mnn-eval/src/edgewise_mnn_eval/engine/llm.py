@@ -9,8 +9,9 @@ from typing import Any
 import MNN.llm
 import numpy as np
 
-from edgewise_core.engine import Facts, Logits
+from edgewise_core.engine import Facts, Logits, Segment
 from edgewise_core.errors import ModelError
+from edgewise_mnn_eval.engine.cut import CutGraph
 from edgewise_mnn_eval.engine.tree import Graph
 from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.settings import FIXED
@@ -25,7 +26,7 @@ class MnnEngine:
         # First, so that it is freed first: a variable that outlives its model crashes.
         self._output: Any = None
         self.llm = _load(folder, threads)
-        self.graph: Graph | None = None
+        self.graph: CutGraph | Graph | None = None
         self._held = 0
         self._all_logits = False
         # Not token 0 alone: a padding token's logits can all be zero.
@@ -59,6 +60,20 @@ class MnnEngine:
     ) -> Logits:
         assert self.graph is not None
         return self.graph.tree(tokens, parents, rows)
+
+    def forward_many(self, segments: Sequence[Segment]) -> Logits:
+        assert isinstance(self.graph, CutGraph)
+        try:
+            return self.graph.many(segments).reshape(-1, self.facts.vocab_size)
+        except (MemoryError, SystemError, RuntimeError, ValueError) as error:
+            raise ModelError(
+                "MNN could not run several sequences at once, most likely for lack of memory. "
+                "Run them one by one: --no-share for eval, or --batch-size 1 for generate."
+            ) from error
+
+    def share_prefix(self, slot: int, source: int, length: int) -> None:
+        assert isinstance(self.graph, CutGraph)
+        self.graph.slots.share_prefix(slot, source, length)
 
     def _run(self, tokens: Sequence[int], *, all_logits: bool) -> Logits:
         if all_logits != self._all_logits:

@@ -1,21 +1,18 @@
 """Loading a model in a worker, and proving which shortcuts it allows."""
 
-import dataclasses
 import functools
 import platform
 
 import MNN.nn
-import numpy as np
 
 from edgewise_core import tokenizer as tokenizers
 from edgewise_core.backend import Model
 from edgewise_core.errors import EdgewiseError, ModelError
-from edgewise_core.probes import probe_tokens, rewind_is_exact, tree_is_exact
 from edgewise_core.system.files import check_length
 from edgewise_core.workers.process import native_output
 from edgewise_mnn_eval.engine import overflow
-from edgewise_mnn_eval.engine import tree as trees
 from edgewise_mnn_eval.engine.llm import MnnEngine
+from edgewise_mnn_eval.engine.shortcuts import allow_sharing
 from edgewise_mnn_eval.engine.tokenizer import MnnTokenizer, read_header
 from edgewise_mnn_eval.files.config import mnn_can_read
 from edgewise_mnn_eval.files.embeddings import Embeddings, check_layout
@@ -23,8 +20,6 @@ from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.graph import is_quantised, weight_bytes
 from edgewise_mnn_eval.files.settings import BACKENDS
 from edgewise_mnn_eval.files.upstream import EXPORT_ARGS, check_runnable
-
-MAX_TREE = 384
 
 
 def load(
@@ -55,7 +50,7 @@ def load(
     notices += filter(None, [tokenizer.notice, adapter])
 
     def allow(tree: bool) -> None:
-        if shortfall := _allow_sharing(engine, folder, embeddings, threads, tree):
+        if shortfall := allow_sharing(engine, folder, embeddings, threads, tree):
             notices.append(shortfall)
 
     if share:
@@ -96,39 +91,6 @@ def _adapter_notice(folder: ModelFolder) -> str | None:
     if adapters:
         return f"Running the base model, {graph.name}. For its LoRA, name {adapters[0]}."
     return None
-
-
-def _allow_sharing(
-    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int, tree: bool
-) -> str | None:
-    """Add the shortcuts that prove exact to the engine's facts, and say why if one is left out."""
-    if not rewind_is_exact(engine, "never wraps"):
-        alone = "This model keeps state that cannot be rolled back, so requests run one by one."
-        return alone if tree else None
-    engine.facts = dataclasses.replace(engine.facts, rewind=True)
-    if not tree:
-        return None
-    if reason := trees.obstacle(folder) or _try_tree(engine, folder, embeddings, threads):
-        engine.graph = None
-        return f"Sharing prefixes by KV rollback. Tree attention is off: {reason}."
-    engine.facts = dataclasses.replace(engine.facts, max_tree=MAX_TREE)
-    return None
-
-
-def _try_tree(
-    engine: MnnEngine, folder: ModelFolder, embeddings: Embeddings, threads: int
-) -> str | None:
-    """Give the engine its graph, and say what is wrong with it if anything is."""
-    tokens = probe_tokens(engine.facts, 6, seed=0)
-    try:
-        engine.graph = trees.Graph(folder, embeddings, threads)
-        direct = engine.graph.causal(tokens)
-    except (ValueError, RuntimeError, SystemError):
-        return "the graph cannot be run directly"
-    if not np.array_equal(direct, engine.forward(tokens, 0, len(tokens))):
-        return "the graph gives other logits when it is run directly"
-    apart = trees.siblings_commute if engine.arithmetic == "float16" else tree_is_exact
-    return None if apart(engine) else "branches leak into each other"
 
 
 def _check_backend(name: str) -> None:

@@ -19,6 +19,9 @@ from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.settings import LEVELS
 
 _DYNAMIC_OPTION_HINT, _ATTENTION_MODE_HINT = 5, 7
+INPUTS = ("input_ids", "attention_mask", "position_ids", "logits_index")
+CAUSAL = np.zeros((), np.float32)
+"""The mask that MNN itself passes for a plain sequence."""
 
 
 def obstacle(folder: ModelFolder) -> str | None:
@@ -46,6 +49,42 @@ def siblings_commute(engine: TreeEngine) -> bool:
     return np.array_equal(runs[0], runs[1])
 
 
+def runtime_manager(folder: ModelFolder, threads: int) -> Any:
+    settings = folder.settings
+    options = {key: LEVELS[settings[key]] for key in ("precision", "memory", "power")}
+    runtime = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": threads, **options},))
+    runtime.set_hint(_DYNAMIC_OPTION_HINT, settings["dynamic_option"])
+    runtime.set_hint(_ATTENTION_MODE_HINT, settings["attention_mode"])
+    runtime.set_external(str(folder.file("llm_weight")))
+    return runtime
+
+
+def load_module(
+    folder: ModelFolder, runtime: Any, inputs: Sequence[str], outputs: Sequence[str]
+) -> Any:
+    """The part of the graph that lies between these tensors."""
+    return MNN.nn.load_module_from_file(
+        str(folder.file("llm_model")),
+        list(inputs),
+        list(outputs),
+        runtime_manager=runtime,
+        shape_mutable=True,
+        rearrange=True,
+    )
+
+
+def graph_inputs(
+    vectors: NDArray[Any], mask: NDArray[Any], positions: NDArray[Any], first_row: int
+) -> list[Any]:
+    """In the order of `INPUTS`."""
+    return [
+        constant(vectors[:, None]),
+        constant(mask),
+        constant(positions[None], np.int32),
+        constant(np.array([first_row]), np.int32),
+    ]
+
+
 class Graph:
     """A second copy of the model, with no KV cache."""
 
@@ -58,26 +97,12 @@ class Graph:
     ) -> None:
         self._output: Any = None  # first, so that it is freed before its module
         self._embeddings = embeddings
-        settings = folder.settings
-        options = {key: LEVELS[settings[key]] for key in ("precision", "memory", "power")}
-        self._runtime = MNN.nn.create_runtime_manager(
-            ({"backend": 0, "numThread": threads, **options},)
-        )
-        self._runtime.set_hint(_DYNAMIC_OPTION_HINT, settings["dynamic_option"])
-        self._runtime.set_hint(_ATTENTION_MODE_HINT, settings["attention_mode"])
-        self._runtime.set_external(str(folder.file("llm_weight")))
-        self._module = MNN.nn.load_module_from_file(
-            str(folder.file("llm_model")),
-            ["input_ids", "attention_mask", "position_ids", "logits_index"],
-            list(outputs),
-            runtime_manager=self._runtime,
-            shape_mutable=True,
-            rearrange=True,
-        )
+        self._runtime = runtime_manager(folder, threads)
+        self._module = load_module(folder, self._runtime, INPUTS, outputs)
 
     def causal(self, tokens: Sequence[int]) -> Logits:
-        """All rows of a plain sequence, with the scalar mask that MNN itself passes."""
-        return self._run(tokens, np.zeros((), np.float32), np.arange(len(tokens)), 0)
+        """All rows of a plain sequence."""
+        return self._run(tokens, CAUSAL, np.arange(len(tokens)), 0)
 
     def peaks(self, tokens: Sequence[int], masks: tuple[int, ...]) -> list[float]:
         """The largest magnitude in each output, for a plain sequence."""
@@ -92,18 +117,13 @@ class Graph:
         # The graph gives logits from one index on, so the wanted rows go last.
         order = [*sorted(set(range(count)).difference(rows)), *rows]
         mask = mask[np.ix_(order, order)][None, None]
-        with _flush_denormals():
+        with flush_denormals():
             return self._run([tokens[i] for i in order], mask, depths[order], count - len(rows))
 
     def _run(
         self, tokens: Sequence[int], mask: NDArray[Any], positions: NDArray[Any], first_row: int
     ) -> Logits:
-        inputs = [
-            _constant(self._embeddings(tokens)[:, None], np.float32),
-            _constant(mask, np.float32),
-            _constant(positions[None], np.int32),
-            _constant(np.array([first_row]), np.int32),
-        ]
+        inputs = graph_inputs(self._embeddings(tokens), mask, positions, first_row)
         self._output = None
         # What `read` returns is borrowed from the variable, so that is kept until the next call.
         self._output = first, *_ = self._module.forward(inputs)
@@ -111,7 +131,7 @@ class Graph:
         return logits
 
 
-def _constant(array: NDArray[Any], dtype: type) -> Any:
+def constant(array: NDArray[Any], dtype: type = np.float32) -> Any:
     kind = MNN.expr.float if dtype is np.float32 else MNN.expr.int
     return MNN.expr.const(
         np.ascontiguousarray(array, dtype), list(array.shape), MNN.expr.NCHW, kind
@@ -119,7 +139,7 @@ def _constant(array: NDArray[Any], dtype: type) -> Any:
 
 
 @contextlib.contextmanager
-def _flush_denormals() -> Iterator[None]:
+def flush_denormals() -> Iterator[None]:
     """MNN gives a hidden token a weight near 1e-38 instead of 0, and x86 is slow on the
     denormal products: a third of a 256-token tree's time."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):

@@ -1,4 +1,4 @@
-"""Reading from a graph how long its weight file must be, and whether it is quantised."""
+"""Reading a graph: its matrices, how long its weight file must be, and where it can be cut."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ _NET_OPS, _NET_SUBGRAPHS, _SUBGRAPH_OPS, _OP_KIND, _OP_MAIN = 3, 10, 4, 1, 2
 _EXTERNAL = {7: 9, 9: 6, 88: 5}  # by kind of parameter: Blob, Convolution2D, LayerNorm
 _CONVOLUTION, _CONVOLUTION_QUANT, _QUANT_TYPE, _FLOAT16 = 9, 3, 2, 3
 _NET_TENSOR_NAMES, _OP_INPUTS, _LAYER_NORM = 7, 0, 88
-_OP_OUTPUTS, _OP_TYPE, _ATTENTION = 4, 5, 299
+_OP_OUTPUTS, _OP_TYPE, _INPUT, _ATTENTION = 4, 5, 34, 299
 MAX_OPS, _MAX_PARTS = 2_000_000, 64
 _ROWS, _COLUMNS, _QUANT_BITS, _QUANT_LEAST, _QUANT_ZEROS, _QUANT_SCALES = 10, 11, 7, 8, 9, 15
 
@@ -37,6 +37,51 @@ class Product(NamedTuple):
     @property
     def blocks(self) -> int:
         return self.scale_bytes // int(self.scale_type[1]) // (1 + self.zeros)
+
+
+class Stretch(NamedTuple):
+    """A part of a graph, by the names of the tensors that enter it and that leave it."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+
+def stretches(graph: Path) -> list[Stretch]:
+    """The graph, cut before and after each Attention op: those are the parts at odd places.
+
+    Raises ValueError if it has none, or has graphs inside it.
+    """
+    data = graph.read_bytes()
+    net = Table(data, Table(data, 0).Indirect(0))
+    names = net.Vector(_field(net, _NET_TENSOR_NAMES))
+    parts: list[tuple[list[int], list[int]]] = [([], [])]
+    made_in: dict[int, int] = {}  # all but constants, which each part makes for itself
+    for op in _tables(net, _NET_OPS):
+        kind, outputs = _number(op, _OP_TYPE), _indices(op, _OP_OUTPUTS)
+        inputs = [index for index in _indices(op, _OP_INPUTS) if index in made_in]
+        if kind == _INPUT:
+            made_in |= dict.fromkeys(outputs, -1)
+        if not inputs:
+            continue
+        if kind == _ATTENTION:
+            parts.append(([], []))
+        for index in inputs:
+            if made_in[index] != len(parts) - 1:
+                parts[-1][0].append(index)
+                if made_in[index] >= 0:
+                    parts[made_in[index]][1].append(index)
+        made_in |= dict.fromkeys(outputs, len(parts) - 1)
+        if kind == _ATTENTION:
+            parts.append(([], []))
+    if len(parts) == 1 or _length(net, _NET_SUBGRAPHS):
+        raise ValueError
+
+    def named(indices: list[int]) -> list[str]:
+        return [net.String(names + 4 * index).decode() for index in dict.fromkeys(indices)]
+
+    found = [Stretch(named(inputs), named(outputs)) for inputs, outputs in parts]
+    found[-1].outputs.append("logits")
+    return found
 
 
 def weight_bytes(graph: Path) -> int:

@@ -1,0 +1,64 @@
+"""Many sequences at once on the cut graph, against MNN's own one-row path."""
+
+import numpy as np
+import pytest
+
+from edgewise_core.cursor import Cursor
+from edgewise_core.engine import Segment
+from edgewise_core.generation.sequence import Request
+from edgewise_core.generation.steps import complete, complete_many
+from edgewise_core.probes import probe_tokens
+from edgewise_core.testing import check_engine
+from edgewise_mnn_eval.backend import MnnBackend
+from edgewise_mnn_eval.engine import cut
+
+
+@pytest.mark.parametrize("name", ["llama", "int4"])
+def test_each_sequence_gets_the_tokens_that_it_gets_alone(exported, name):
+    model = MnnBackend(exported(name), exact=True).load(1)
+    facts, cursor = model.engine.facts, Cursor(model.engine)
+    assert facts.token_bytes == 2 * 2 * 2 * 16 * 4
+    examples = probe_tokens(facts, 280, seed=0)
+    prompts = [examples * (n % 2) + probe_tokens(facts, n, seed=n) for n in range(1, 40)]
+    requests = [Request(prompt, 3 + len(prompt) % 9) for prompt in prompts]
+    together = [result.tokens for result in complete_many(cursor, requests)]
+    assert cursor.tokens_run < sum(map(len, prompts)) / 4
+    assert together == [complete(cursor, one, model.tokenizer).tokens for one in requests]
+
+
+def test_with_int8_activations_a_sequence_keeps_its_bits_beside_others(exported):
+    engine = MnnBackend(exported("int4")).load(1).engine
+
+    def run(seed):
+        others = [Segment(n, probe_tokens(engine.facts, n, seed), 0, 1) for n in (1, 7)]
+        first = engine.forward_many([*others, Segment(0, [5, 6, 7], 0, 1)])[-1].copy()
+        others = [Segment(n, [seed], n, 1) for n in (1, 7)]
+        return first, engine.forward_many([*others, Segment(0, [8], 3, 1)])[-1].copy()
+
+    np.testing.assert_array_equal(run(3), run(4))
+
+
+@pytest.mark.parametrize("mode", [9, 10])
+def test_a_quantised_cache_is_left_to_mnn(exported, mode):
+    model = MnnBackend(exported("int4"), settings={"attention_mode": mode}).load(1)
+    assert not model.engine.facts.batches
+    assert "one by one" in model.notices[0]
+
+
+def test_the_probe_sees_an_attention_that_is_slightly_another(exported, monkeypatch):
+    attend = cut.Pass.attend
+    monkeypatch.setattr(cut.Pass, "attend", lambda *args: attend(*args[:4], args[4] * 1.01))
+    model = MnnBackend(exported("int4")).load(1)
+    assert (model.engine.facts.batches, model.engine.facts.max_tree) == (False, 384)
+    assert "its own kind of attention" in model.notices[0]
+
+
+def test_a_graph_that_cannot_be_cut_still_runs_trees(exported, monkeypatch):
+    def refuse(graph):
+        raise ValueError
+
+    monkeypatch.setattr(cut, "stretches", refuse)
+    model = MnnBackend(exported("int4"), exact=True).load(1)
+    assert (model.engine.facts.batches, model.engine.facts.max_tree) == (False, 384)
+    assert "cannot be cut" in model.notices[0]
+    check_engine(model.engine, atol=1e-3)
