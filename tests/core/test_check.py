@@ -17,6 +17,7 @@ from click.testing import CliRunner
 from checking import kinds
 from checking import one_source_worker as one_source_worker
 from edgewise_core.check import run
+from edgewise_core.check.ahead import Ahead
 from edgewise_core.check.builtin import builtin_rounds
 from edgewise_core.check.lineup import FIRST_LOOK
 from edgewise_core.check.stopping import settled
@@ -225,8 +226,17 @@ def test_advice_climbs_from_the_cheapest_cure(check, spec, options, advice):
     assert result.next[1].command == " ".join(["edgewise check", advice.split()[1], *options])
 
 
-def test_models_that_do_not_fit_together_take_turns(check):
-    assert check(noise=0.35, memory=2**60).per_text == check(noise=0.35).per_text
+def test_side_by_side_gives_what_one_after_the_other_does(check, monkeypatch):
+    helpers, later = [], Ahead.later
+    monkeypatch.setattr(Ahead, "later", lambda *args: helpers.append(args[0]) or later(*args))
+    monkeypatch.setattr(run, "settled", lambda sums, *_: len(sums) > 30)
+    plain = check(noise=0.35)
+    assert not helpers
+    assert check(noise=0.35, memory=2**60).per_text == plain.per_text
+    both = check("--fresh", "--threads", "2", noise=0.35)
+    assert (both.texts, both.tokens, both.replies) == (31, plain.tokens, plain.replies)
+    assert np.array(both.per_text) == pytest.approx(np.array(plain.per_text), rel=0.05)
+    assert not helpers[0].idle.parent.exists()
 
 
 def test_the_status_line_leaves_no_mark_on_a_terminal(source, tmp_path):

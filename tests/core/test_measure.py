@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from edgewise_core.chat import ChatTemplate
+from edgewise_core.check import jobs
 from edgewise_core.check.builtin import builtin_samples
 from edgewise_core.check.lineup import MOST_TEXTS, user_lineup
 from edgewise_core.check.measure import Yardstick
@@ -18,6 +19,7 @@ from edgewise_core.logits import kl_divergence
 from edgewise_core.probes import probe_tokens
 from edgewise_core.source.backend import SourceBackend
 from edgewise_core.testing import all_logits
+from edgewise_core.workers import host
 from fake_backend import ByteTokenizer
 from families import save_family
 from noisy_backend import NoisyBackend
@@ -189,7 +191,7 @@ def test_files_with_no_text(tmp_path, data, message):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2", "gpt2"])
-def test_replies_written_together_are_those_written_alone(family, tmp_path):
+def test_replies_written_together_are_those_written_alone(family, tmp_path, monkeypatch):
     save_family(tmp_path, family, dtype="bfloat16")
     (tmp_path / "generation_config.json").write_text('{"do_sample": true, "repetition_penalty": 9}')
     model = SourceBackend(str(tmp_path)).load(1)
@@ -200,4 +202,7 @@ def test_replies_written_together_are_those_written_alone(family, tmp_path):
         return [complete(Cursor(model.engine), one, model.tokenizer).tokens for one in requests]
 
     stops = {alone(())[0][4]}
-    assert model.engine.write_together(prompts, 12, stops) == alone(stops)
+    monkeypatch.setattr(host, "borrow", lambda: (model, Cursor(model.engine)))
+    monkeypatch.setattr(type(model.tokenizer), "stop_ids", stops, raising=False)
+    monkeypatch.setitem(vars(model.tokenizer), "stop_ids", stops)
+    assert jobs.write(prompts, 12) == alone(stops)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from edgewise_core.generation.sequence import Request
-from edgewise_core.generation.steps import complete
+from edgewise_core.generation.steps import complete, complete_many
 from edgewise_core.workers import host
 
 if TYPE_CHECKING:
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 
 def write(prompts: list[list[int]], budget: int) -> list[list[int]]:
-    """The likeliest tokens after each prompt, with the stop token if one came."""
+    """The likeliest tokens after each prompt, with the stop token if one came. A lone prompt is
+    answered as an app would have it, a row at a time."""
     model, cursor = host.borrow()
-    stops = model.tokenizer.stop_ids
-    if together := getattr(model.engine, "write_together", None):
-        return list(together(prompts, budget, stops))
-    requests = (Request(prompt, budget, stop_ids=stops) for prompt in prompts)
-    return [list(complete(cursor, request, model.tokenizer).tokens) for request in requests]
+    requests = [Request(prompt, budget, stop_ids=model.tokenizer.stop_ids) for prompt in prompts]
+    if len(requests) == 1:
+        return [list(complete(cursor, requests[0], model.tokenizer).tokens)]
+    return [list(result.tokens) for result in complete_many(cursor, requests, model.tokenizer)]
 
 
 def decode(tokens: list[int]) -> str:

@@ -5,14 +5,16 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_core.backend import Backend
 from edgewise_core.check import jobs
+from edgewise_core.check.ahead import Later, at_once
 from edgewise_core.check.builtin import LONG
 from edgewise_core.check.lineup import FIRST_LOOK, Entry, Lineup, builtin_lineup, user_lineup
 from edgewise_core.check.samples import Encoded, Sample, encode
@@ -36,7 +38,6 @@ REPLY_TOKENS = 96
 _FEWEST_TOKENS = 8
 # A long text is judged in pieces, as it may collapse only near its end.
 _PIECE_TOKENS = 64
-_BATCH_TOKENS = 4096
 _NO_LIMIT = 2**31
 
 
@@ -109,16 +110,12 @@ def in_worker(
     return RemoteModel(backend, workers=1, threads=threads, fresh=fresh, on=on, notify=notify)
 
 
-def start_source(source: RemoteModel, model: RemoteModel, *, elsewhere: bool = False) -> bool:
-    """Load it in the background, if it may be needed and both fit in memory; and say if they do.
-    Otherwise each makes way for the other."""
-    needed = source.backend.memory() + model.backend.memory()
-    together = elsewhere or needed < 0.8 * machine.free_memory()
-    if not together:
-        source.before_start, model.before_start = model.unload, source.unload
-    if together and not (isinstance(source.backend, SourceBackend) and recall_source(source)):
-        source.start()
-    return together
+def fit_together(source: Backend, model: Backend) -> bool:
+    return source.memory() + model.memory() < 0.8 * machine.free_memory()
+
+
+def take_turns(source: RemoteModel, model: RemoteModel) -> None:
+    source.before_start, model.before_start = model.unload, source.unload
 
 
 class Source:
@@ -148,13 +145,12 @@ class Source:
         return self.remote.call(jobs.encode_samples, [(samples,)])[0]
 
     def write(self, prompts: Sequence[Sequence[int]], budget: int) -> list[list[int]]:
-        """Prompts of like length are answered together, which takes little longer than one."""
-        about = self.description
-        left = sorted({*map(tuple, prompts)} - {*self._written}, key=lambda ids: (-len(ids), ids))
-        while left:
-            count = max(1, _BATCH_TOKENS // (len(left[0]) + budget))
-            batch, left = left[:count], left[count:]
-            room = min(budget, (about.facts.context_length or _NO_LIMIT) - len(batch[0]))
+        """Prompts are answered together, which takes little longer than one."""
+        context = self.description.facts.context_length or _NO_LIMIT
+        rooms: dict[int, list[tuple[int, ...]]] = {}
+        for ids in sorted({*map(tuple, prompts)} - {*self._written}):
+            rooms.setdefault(min(budget, context - len(ids)), []).append(ids)
+        for room, batch in rooms.items():
             with self._named():
                 replies = write(self.remote, list(map(list, batch)), room)
             self._written.update(zip(batch, replies, strict=True))
@@ -207,49 +203,62 @@ def rows_by_text(work: Work, rows: np.ndarray, texts: Sequence[Encoded]) -> list
     return [rows[start + np.array(scored) - scored[0]] for start, (_, scored) in pairs]
 
 
+class _Expected(NamedTuple):
+    """The source's part of some texts."""
+
+    texts: list[tuple[Sample, Encoded]]
+    work: Work
+    outcome: Outcome
+
+
 class Trial:
     """One model against its source. No text is run twice."""
 
-    def __init__(self, source: Source, model: RemoteModel, lineup: Lineup) -> None:
-        self._source, self._model, self.lineup = source, model, lineup
-        self._expected: list[tuple[list[tuple[Sample, Encoded]], Work, Outcome, int]] = []
+    def __init__(
+        self, source: Source, model: RemoteModel, lineup: Lineup, later: Later[Any] = at_once
+    ) -> None:
+        """All of the source's work is handed to `later`."""
+        self._source, self._model, self.lineup, self._later = source, model, lineup, later
+        self._coming: list[tuple[int, Callable[[], _Expected]]] = []
         self._scored: dict[str, Scored] = {}
-        self._prepared = 0
+        self.prepared = 0
 
     def prepare(self, rounds: int) -> None:
         """The source's part of the first `rounds`."""
         groups: list[tuple[int, list[Entry]]] = []
-        for number, entries in list(enumerate(self.lineup.rounds))[self._prepared : rounds]:
-            # The long text is apart, so that the others are the same work with it or without.
-            for long in (False, True):
+        # The long text is apart, so that the others are the same work with it or without; and
+        # last, so that the model need not wait for it.
+        for long in (False, True):
+            for number, entries in list(enumerate(self.lineup.rounds))[self.prepared : rounds]:
                 new = [e for e in entries if not e.share[0] and (e.sample.kind == LONG) == long]
                 groups += [(number, new)] * bool(new)
-        self._prepared = max(self._prepared, rounds)
-        window = self.lineup.window
-        waiting = [
-            entry
-            for _, entries in groups
-            for entry in entries
-            if entry.sample.waits and len(entry.encoded.ids) < window
-        ]
+        self.prepared = max(self.prepared, rounds)
+        waiting = [entry for _, entries in groups for entry in entries if self._waits(entry)]
+        for number, entries in groups:
+            task = functools.partial(self._expect, entries, waiting)
+            self._coming.append((number, self._later(task)))
+
+    def _waits(self, entry: Entry) -> bool:
+        return entry.sample.waits and len(entry.encoded.ids) < self.lineup.window
+
+    def _expect(self, entries: Sequence[Entry], waiting: Sequence[Entry]) -> _Expected:
+        """All that are `waiting` get their replies together, the first time."""
         written = self._source.write([entry.encoded.ids for entry in waiting], REPLY_TOKENS)
         replies = {one.sample.place: reply for one, reply in zip(waiting, written, strict=True)}
-
-        def text(entry: Entry) -> tuple[Sample, Encoded]:
-            (ids, scored), reply = entry.encoded, replies.get(entry.sample.place, [])
+        texts = []
+        for sample, (ids, scored), _ in entries:
+            reply = replies.get(sample.place, [])
             whole = Encoded(ids + reply, [*scored, *range(len(ids), len(ids) + len(reply))])
-            return entry.sample, whole.within(window)
-
-        texts = [list(map(text, entries)) for _, entries in groups]
-        works = list(map(work_of, texts))
-        numbers = [number for number, _ in groups]
-        self._expected += zip(texts, works, self._source.score(works), numbers, strict=True)
+            texts.append((sample, whole.within(self.lineup.window)))
+        work = work_of(texts)
+        return _Expected(texts, work, self._source.score([work])[0])
 
     def measure(self, rounds: int) -> Measurement:
         """Of the first `rounds`."""
         self.prepare(rounds)
-        while self._expected and self._expected[0][-1] < rounds:
-            texts, work, expected, _ = self._expected.pop(0)
+        due = [wait for number, wait in self._coming if number < rounds]
+        self._coming = [one for one in self._coming if one[0] >= rounds]
+        for texts, work, expected in (wait() for wait in due):
             (outcome,) = run_works(self._model, [work], reference=[expected], progress=False)
             encoded = [one for _, one in texts]
             rows = (rows_by_text(work, side.rows, encoded) for side in (expected, outcome))
@@ -286,7 +295,10 @@ class Yardstick:
     def measure(self, model: Backend) -> Measurement:
         source, remote = self._source, in_worker(model, self._threads, False, silent)
         with contextlib.closing(remote), contextlib.closing(source.remote):
-            start_source(source.remote, remote)
+            if not fit_together(source.remote.backend, model):
+                take_turns(source.remote, remote)
+            elif not (source.tokenizer and recall_source(source.remote)):
+                source.remote.start()
             context = remote.description.facts.context_length
             window = window_of(context, source.description.facts.context_length)
             if self._samples:

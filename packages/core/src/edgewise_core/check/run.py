@@ -9,13 +9,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from edgewise_core.backend import Opening
+from edgewise_core.backend import Backend, Opening
 from edgewise_core.check import causes, shipped
+from edgewise_core.check.ahead import Ahead, at_once, working_ahead
 from edgewise_core.check.builtin import builtin_prompts, builtin_rounds
 from edgewise_core.check.explain import Explanation, explain
 from edgewise_core.check.inside import Inside, Making, Peak
@@ -24,9 +25,10 @@ from edgewise_core.check.measure import (
     Measurement,
     Source,
     Trial,
+    fit_together,
     in_worker,
     refuse_if_empty,
-    start_source,
+    take_turns,
     window_of,
 )
 from edgewise_core.check.samples import Sample
@@ -35,6 +37,7 @@ from edgewise_core.check.user_file import read_samples
 from edgewise_core.errors import EdgewiseError, Notify, UsageError, log
 from edgewise_core.evaluation.damage import Stretch, distance
 from edgewise_core.evaluation.run import inputs_of
+from edgewise_core.evaluation.source_pass import recall_source
 from edgewise_core.results import checked, schema
 from edgewise_core.results import file as results_file
 from edgewise_core.results.grades import grade_of
@@ -99,11 +102,8 @@ def check(request: Request, notify: Notify = log, outputs: Sequence[Path] = ()) 
             inputs = [*inputs_of(backend), *inputs_of(original), *filter(None, [request.chats])]
             results_file.check_writable(path, [*inputs, *outputs[:number]])
         status, notify = stack.enter_context(_status_line(notify))
-        model = in_worker(backend, request.threads, request.fresh, notify, request.on)
-        stack.callback(model.close)
-        remote = in_worker(original, None if request.on else request.threads, request.fresh, notify)
-        stack.callback(remote.close)
-        about = _check(request, samples, model, Source(remote), status)
+        pair = stack.enter_context(_pair(request, backend, original, notify))
+        about = _check(request, samples, pair, status)
     about.seconds = schema.Seconds(total=time.perf_counter() - started)
     results = schema.Results(edgewise=about)
     about.verdict = checked.sentence(results)
@@ -118,14 +118,53 @@ def _named_briefly(path: Path) -> list[Sample]:
     ]
 
 
+class _Pair(NamedTuple):
+    model: RemoteModel
+    source: Source
+    together: bool
+    """Whether both fit in memory. Otherwise each makes way for the other."""
+    ahead: Ahead | None
+    """If they run side by side."""
+
+
+@contextlib.contextmanager
+def _pair(
+    request: Request, backend: Backend, original: SourceBackend, notify: Notify
+) -> Iterator[_Pair]:
+    """The source starts to load, unless the journal may have all that is needed of it."""
+    with contextlib.ExitStack() as stack:
+        threads, on, ahead = request.threads, request.on, None
+        source = in_worker(original, None if on else threads, request.fresh, notify)
+        stack.callback(source.close)
+        together = bool(on) or fit_together(original, backend)
+        if together and not recall_source(source):
+            if on or source.threads > 1:
+                ahead = stack.enter_context(working_ahead())
+            if ahead and not on:
+                threads = source.threads // 2
+                original.shares = ahead.idle, source.threads - threads
+            source.start()
+        if ahead:  # which may be in the middle of a task when all is closed
+            stack.callback(setattr, source, "before_start", _refuse_to_start)
+        model = in_worker(backend, threads, request.fresh, notify, on)
+        stack.callback(model.close)
+        if not together:
+            take_turns(source, model)
+        yield _Pair(model, Source(source), together, ahead)
+
+
+def _refuse_to_start() -> None:
+    raise EdgewiseError("The check has ended.")
+
+
 def _check(
-    request: Request, samples: Sequence[Sample], model: RemoteModel, source: Source, status: Status
+    request: Request, samples: Sequence[Sample], pair: _Pair, status: Status
 ) -> schema.About:
-    original = source.remote.backend
+    model, source, _, ahead = pair
+    original, later = source.remote.backend, ahead.later if ahead else at_once
     assert isinstance(original, SourceBackend)
     inside: Inside | None = getattr(model.backend, "inside", lambda: None)()
     status("Loading")
-    together = start_source(source.remote, model, elsewhere=bool(request.on))
 
     # All of the model's own work comes first, while transformers is being imported.
     notes: list[str] = []
@@ -144,17 +183,22 @@ def _check(
     refuse_if_empty(lineup, model.backend)
     texts = [entry.sample for entry in lineup.entries if not entry.share[0]]
     findings = shipped.findings(model, source, texts, system)
+    trial = Trial(source, model, lineup, later)
+    if ahead:
+        trial.prepare(FIRST_LOOK)
     status("Writing the model's replies")
     prompts = _shown(lineup) if samples else builtin_prompts(chats=source.chats)
     asked = [prompt.given(variables, system) for prompt in prompts]
     answered = [(s, said) for s in asked if (said := shipped.models_reply(model, s, window))]
 
     status("Running the source")
-    trial = Trial(source, model, lineup)
-    trial.prepare(FIRST_LOOK if together else len(lineup.rounds))
-    replies = shipped.beside_the_sources(source, answered, lineup.window)
+    trial.prepare(FIRST_LOOK)
+    beside = later(lambda: shipped.beside_the_sources(source, answered, lineup.window))
     faulty = any(finding.fault for finding in findings)
-    measured, sure = _until_settled(trial, request.max_kl, faulty, status)
+    measured, sure = _until_settled(trial, pair, request.max_kl, faulty, status)
+    replies = beside()
+    if ahead:
+        ahead.drop_the_rest()
 
     making = inside.making(about.facts.context_length) if inside else None
     explanation = Explanation()
@@ -201,7 +245,7 @@ def _check(
 
 
 def _until_settled(
-    trial: Trial, max_kl: float | None, faulty: bool, status: Status
+    trial: Trial, pair: _Pair, max_kl: float | None, faulty: bool, status: Status
 ) -> tuple[Measurement, bool]:
     """And whether it was settled before the texts ran out."""
     total = len(trial.lineup.rounds)
@@ -214,6 +258,11 @@ def _until_settled(
         whole = kinds == {one.sample.kind for one in measured.samples}
         if lost or (whole and settled(measured.sums, measured.sizes, max_kl)):
             return measured, True
+        if not pair.together:
+            trial.prepare(total)  # each turn would load both again
+        elif pair.ahead:
+            trial.prepare(rounds + 1)
+            trial.prepare(rounds + 2)
     return measured, False
 
 

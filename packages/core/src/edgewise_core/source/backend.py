@@ -16,6 +16,9 @@ _TORCH_BYTES = 400 * 2**20
 
 class SourceBackend:
     source = None
+    shares: tuple[Path, int] | None = None
+    """If it runs beside another model: a file that exists while that one is idle, and the threads
+    that it has at other times."""
 
     def __init__(self, model: str | Checkpoint) -> None:
         require("torch", "transformers", "tiktoken", package="core", extra="reference")
@@ -57,10 +60,14 @@ class SourceBackend:
         # Its bar would leave a thread and a shared semaphore behind, and so rule out a fork.
         tqdm.monitor_interval = 0
         tqdm.set_lock(threading.RLock())
-        source = SourceModel(self.path, threads, mapped="all")
+        source = SourceModel(self.path, self.shares[1] if self.shares else threads, mapped="all")
+        if self.shares:
+            source.take_idle_cores(*self.shares, threads)
         gallery = Gallery(source.embed_picture) if source.sees else None
+        with source.without_mlps():
+            engine = TransformersEngine(source.model, gallery)
         return Model(
-            engine=TransformersEngine(source.model, gallery),
+            engine=engine,
             tokenizer=load_tokenizer(self.path),
             runtime="transformers",
             version=f"{transformers.__version__} (torch {torch.__version__})",

@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache, GenerationConfig
+from transformers import DynamicCache
 
 from edgewise_core.engine import Facts, Logits, Segment, tree_layout
 from edgewise_core.probes import probe_tokens
@@ -109,24 +109,6 @@ class TransformersEngine:
     def share_prefix(self, slot: int, source: int, length: int) -> None:
         with torch.inference_mode():
             self._slots.share_prefix(slot, source, length)
-
-    def write_together(
-        self, prompts: Sequence[Sequence[int]], budget: int, stop_ids: Collection[int]
-    ) -> list[list[int]]:
-        """Greedy replies, each with its stop token. Reading the weights is most of a step's time,
-        so a batch takes little longer than one."""
-        model, longest = self._model, max(map(len, prompts))
-        mask = [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-        padded = [[0] * (longest - len(prompt)) + list(prompt) for prompt in prompts]
-        # The model's own would bring its sampling and its penalties.
-        model.generation_config = GenerationConfig(
-            max_new_tokens=budget, eos_token_id=sorted(stop_ids) or None, pad_token_id=0
-        )
-        with torch.inference_mode():
-            ids, seen = (torch.tensor(rows, device=model.device) for rows in (padded, mask))
-            rows = model.generate(ids, attention_mask=seen)[:, longest:].tolist()
-        ends = (next((n for n, t in enumerate(row, 1) if t in stop_ids), None) for row in rows)
-        return [row[:end] for row, end in zip(rows, ends, strict=True)]
 
     def _run(self, tokens: Sequence[int], rows: Sequence[int], inputs: dict[str, Any]) -> Logits:
         device = self._model.device

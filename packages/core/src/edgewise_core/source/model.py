@@ -1,6 +1,9 @@
 """Loading the source model in transformers, and showing it pictures."""
 
+import contextlib
 import functools
+import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -17,25 +20,70 @@ if TYPE_CHECKING:
 
 LEGACY = transformers.__version__.startswith("4.")
 """ipex-llm needs transformers 4.45."""
+_GPU_WORKSPACE = 2**31
+
+
+def _is_plain_mlp(module: Any) -> bool:
+    """One of the form of Llama's, which takes one tensor and gives one of its shape."""
+    linears = {n: m for n, m in module.named_children() if isinstance(m, torch.nn.Linear)}
+    up = linears.get("up_proj") or linears.get("gate_up_proj")
+    if not (up and "down_proj" in linears and type(module).__name__.endswith("MLP")):
+        return False
+    alone = len(inspect.signature(module.forward).parameters) == 1
+    return alone and bool(up.in_features == linears["down_proj"].out_features)
 
 
 class SourceModel:
-    """It computes in float32, on CUDA if there is one. On the CPU, the 16-bit weights that `mapped`
-    names stay in their file and are widened on use."""
+    """It computes in float32, on CUDA if there is a GPU that holds it. On the CPU, the 16-bit
+    weights that `mapped` names stay in their file and are widened on use."""
 
     def __init__(
-        self, folder: Path, threads: int, mapped: Literal["none", "matrices", "all"] = "none"
+        self,
+        folder: Path,
+        threads: int,
+        mapped: Literal["none", "matrices", "all"] = "none",
+        *,
+        gpu: bool = True,
     ) -> None:
         torch.set_num_threads(threads)
         self.folder, self._checkpoint = folder, Checkpoint.find(folder)
         self.sees = self._checkpoint.model_type in MODEL_TYPES and not LEGACY
-        self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.device = "cuda" if gpu and self._fits_gpu() else "cpu"
         dtype = stored_dtype(self._checkpoint.shards)
         narrow = mapped != "none" and dtype != torch.float32
         model = None
         if narrow and self.device == "cpu" and not self.sees:
             model = self._load_narrow(dtype, tables=mapped == "all")
         self.model = self._load(torch.float32) if model is None else model
+
+    def _fits_gpu(self) -> bool:
+        """By all of its memory, so that the same command takes the same device each day."""
+        needed = 4 * stored_values(self._checkpoint.shards).total() + _GPU_WORKSPACE
+        return bool(torch.cuda.is_available() and needed < torch.cuda.mem_get_info()[1])
+
+    @contextlib.contextmanager
+    def without_mlps(self) -> Iterator[None]:
+        """They are most of a pass's time. Each works on one token alone, so a probe of caches,
+        masks and positions has no need of them."""
+        mlps = [module for module in self.model.modules() if _is_plain_mlp(module)]
+        for mlp in mlps:
+            mlp.forward = torch.zeros_like
+        try:
+            yield
+        finally:
+            for mlp in mlps:
+                del mlp.forward
+
+    def take_idle_cores(self, idle: Path, own: int, all_: int) -> None:
+        """Run on `all_` threads while the file `idle` exists, and otherwise on `own`."""
+
+        def look(*_: object) -> None:
+            if (wanted := all_ if idle.exists() else own) != torch.get_num_threads():
+                torch.set_num_threads(wanted)
+
+        for layers in self.model.modules():
+            for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
+                layer.register_forward_pre_hook(look)
 
     def _load_narrow(self, dtype: Any, *, tables: bool) -> Any:
         """None if it would not compute just what it does in float32."""
@@ -63,8 +111,8 @@ class SourceModel:
             model = model.to(self.device).eval()
         except torch.cuda.OutOfMemoryError:
             raise ModelError(
-                "The source model does not fit the GPU in float32. To run it on the CPU, set "
-                "CUDA_VISIBLE_DEVICES to nothing."
+                "The GPU has too little free memory for the source model in float32. Free it, or "
+                "set CUDA_VISIBLE_DEVICES to nothing to run on the CPU."
             ) from None
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{self.folder} lacks weights such as {missing[0]}. Fetch it again.")

@@ -22,7 +22,8 @@ def stored_dtype(shards: Sequence[Path]) -> Any:
 def widen(model: Any, *, tables: bool = False) -> None:
     """Make a transformers model give the logits that it would if it were loaded in float32.
 
-    With `tables`, its embedding tables stay in 16 bits as well.
+    No gradient passes its 16-bit matrices. With `tables`, its embedding tables stay in 16 bits
+    as well.
     """
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -80,11 +81,19 @@ class _Linear(torch.nn.Linear):  # type: ignore[misc]
             return super().forward(x)
         # Whole blocks of rows, with the bias inside the product, keep the bits of one product.
         rows = max(256, _VALUES // self.in_features // 64 * 64)
-        parts = self.weight.split(rows)
-        biases = [None] * len(parts) if self.bias is None else self.bias.split(rows)
-        linear = torch.nn.functional.linear
-        pairs = zip(parts, biases, strict=True)
-        return torch.cat([linear(x, part.to(x.dtype), bias) for part, bias in pairs], -1)
+        inputs = x.reshape(-1, self.in_features)
+        # A new block for each product would cost more in page faults than a few rows do in work.
+        block = x.new_empty(min(rows, self.out_features), self.in_features)
+        outputs = x.new_empty(len(inputs), self.out_features)
+        with torch.no_grad():
+            for number, part in enumerate(self.weight.split(rows)):
+                own = slice(number * rows, (number + 1) * rows)
+                wide = block[: len(part)].copy_(part).T
+                if self.bias is None:
+                    torch.mm(inputs, wide, out=outputs[:, own])
+                else:
+                    torch.addmm(self.bias[own], inputs, wide, out=outputs[:, own])
+        return outputs.view(*x.shape[:-1], self.out_features)
 
 
 def _widen_experts(module: Any, _: Any) -> None:
