@@ -20,6 +20,7 @@ from edgewise_core.workers.pool import STARTS, Step
 from edgewise_core.workers.process import Process, Worker, WorkerDiedError, serve
 
 S = TypeVar("S")
+_WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class Forks(Generic[S]):
@@ -182,7 +183,7 @@ def _obstacle() -> str | None:
             return "the runtime writes to shared memory"
         for descriptor, _ in _open_files():
             os.close(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY))
-        if any(flags & (os.O_WRONLY | os.O_RDWR) for _, flags in _open_files()):
+        if any(flags & _WRITING for _, flags in _open_files()):
             return "the runtime writes to a file"
     except OSError:
         return "/proc cannot be read"
@@ -225,7 +226,7 @@ def _fork(post: int) -> int:
 def _part_files() -> None:
     """Forks share each open file's position. MNN seeks in one for every token's embedding, and so
     would read those of another worker's tokens."""
-    for descriptor, _ in _open_files():
+    for descriptor in [one for one, flags in _open_files() if not flags & _WRITING]:
         own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
         os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
         os.dup2(own, descriptor, inheritable=False)
