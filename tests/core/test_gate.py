@@ -413,3 +413,36 @@ def test_thinking(script, end, budget, answer, unfinished, capsys):
     assert results["samples"]["mine"][0]["resps"] == [[answer]]
     assert results["edgewise"]["unfinished"] == {"mine": unfinished}
     assert ("still thinking" in capsys.readouterr().err) == bool(unfinished)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_tasks_load_once_and_the_source_gets_its_own_prompts(kind, monkeypatch):
+    from edgewise_core.evaluation.two_templates import TwoTemplates
+    from edgewise_core.harness.tasks import Tasks
+
+    shots = {} if kind == "loglikelihood_rolling" else {"num_fewshot": 2}
+    name, loads, load = task(kind, **shots), [], Tasks.__init__
+    template("assistant\\n", "assistant")
+    monkeypatch.setattr(Tasks, "__init__", lambda *args: loads.append(load(*args)))
+    once = compare(name, apply_chat_template=True)["edgewise"]
+    assert len(loads) == 1
+    monkeypatch.setattr(TwoTemplates, "for_source", lambda *_: None)
+    twice = compare(name, apply_chat_template=True)["edgewise"]
+    assert len(loads) == 3
+    assert (once["reference"], once["checks"]) == (twice["reference"], twice["checks"])
+
+
+@pytest.mark.parametrize(("gigabytes", "loads"), [("8", 1), ("4", 2)])
+def test_the_model_stays_loaded_beside_its_source_if_both_fit(monkeypatch, gigabytes, loads):
+    from edgewise_core.workers.remote import RemoteModel
+
+    loaded, load = [], RemoteModel._load
+    monkeypatch.setenv("EDGEWISE_MEMORY_GB", gigabytes)
+    monkeypatch.setattr(ExactBackend, "memory", lambda _: 2 * 10**9)
+    monkeypatch.setattr(
+        RemoteModel,
+        "_load",
+        lambda *args: [load(*args), loaded.append(args[0].backend.path.name)][0],
+    )
+    compare(task("multiple_choice"), fresh=True)
+    assert (loaded.count("model"), loaded.count("source")) == (loads, 1)

@@ -15,6 +15,7 @@ from edgewise_core.evaluation.options import Options
 from edgewise_core.evaluation.output import Output
 from edgewise_core.evaluation.requests import CHAT_DATE, Rules, chat_of, prepare
 from edgewise_core.evaluation.room import make_room
+from edgewise_core.evaluation.two_templates import TwoTemplates
 from edgewise_core.evaluation.work import Outcome, Windows, Work
 from edgewise_core.results import file as results_file
 from edgewise_core.results import schema, verdict
@@ -108,7 +109,10 @@ def _evaluate(
         if reference:
             reference.start(model)
         rules = _rules(model.description, options, reference)
-        built = tasks.build(rules.chat)
+        both = None
+        if reference and rules.chat and reference.chat and rules.chat != reference.chat:
+            both = TwoTemplates(rules.chat, reference.chat)
+        built = tasks.build(both.chat if both else rules.chat)
         for path in outputs:
             source_files = inputs_of(reference.backend) if reference else []
             results_file.check_spares(path, [*tasks.files, *source_files])
@@ -119,8 +123,8 @@ def _evaluate(
         for message in (line for work in works for line in work.warnings(rules.windows)):
             notify(message)
         if reference:
-            if rules.chat and reference.chat and rules.chat != reference.chat:
-                built = Tasks(options, silent).build(reference.chat)
+            if both:
+                built = both.for_source(built) or Tasks(options, silent).build(reference.chat)
             reference.run(model, works, list(built.values()), rules)
 
         outcomes = run_works(model, works, reference=reference.outcomes if reference else None)

@@ -148,6 +148,7 @@ class _Child:
         self.pid = pid
         self.stdin: IO[bytes] | None = stdin
         self.stdout: IO[bytes] | None = stdout
+        self.died_with: int | None = None
         self._parent = parent
         self._ending = threading.Lock()
         self._code: int | None = None
@@ -163,7 +164,7 @@ class _Child:
                 try:
                     self._code = self._parent.call(_end, self.pid)
                 except WorkerDiedError:  # and Linux has killed its forks
-                    self._code = -signal.SIGKILL
+                    self._code, self.died_with = -signal.SIGKILL, self._parent.pid
             return self._code
 
 

@@ -42,6 +42,7 @@ class _Job:
     args: tuple[Any, ...]
     replies: "queue.SimpleQueue[tuple[int, Any]]"
     deaths: int = 0
+    event: int | None = None
 
 
 class Pool(Generic[S]):
@@ -159,7 +160,8 @@ class Pool(Generic[S]):
             try:
                 job.replies.put((job.index, worker.call(job.function, *job.args)))
             except WorkerDiedError as death:
-                job.deaths += 1
+                job.deaths += death.event is None or death.event != job.event
+                job.event = death.event
                 # A link is seldom lost by a unit's fault, but a unit can bring a small board down.
                 if job.deaths > (_LINKS if isinstance(death, LinkLostError) else 1):
                     times = "twice; the second" if job.deaths == 2 else "often; the last"

@@ -29,6 +29,9 @@ _LOOKS = 10
 class WorkerDiedError(EdgewiseError):
     """The message says how, as a clause: "was killed by ..."."""
 
+    event: int | None = None
+    """The same for workers that all died of one thing."""
+
 
 class LinkLostError(WorkerDiedError):
     """A worker on a board cannot be reached. `code` is the exit code of ssh, if that has ended."""
@@ -156,7 +159,9 @@ class Process:
                 stdin.flush()
                 result: T = pickle.load(stdout)
             except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-                raise WorkerDiedError(self._cause()) from None
+                death = WorkerDiedError(self._cause())
+                death.event = getattr(self._process, "died_with", None)
+                raise death from None
             except BaseException:
                 self.close()  # or the next call would get this one's reply
                 raise
