@@ -177,7 +177,10 @@ class RemoteModel:
         elif self._pool:
             self._pool.add_step(step)
         ((facts, notices),) = self.call(extension.extend, [()])
-        self._description = dataclasses.replace(self.description, facts=facts, notices=notices)
+        self._description = dataclasses.replace(self.description, facts=facts)
+        for message in set(notices).difference(self.description.notices):
+            self.totals.notices.add(message)
+            self.notify(message)
 
     @property
     def content_hash(self) -> str:

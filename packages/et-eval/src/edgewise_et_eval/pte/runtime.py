@@ -144,7 +144,7 @@ class PteFile:
 
     def early_end(self, method: str) -> EarlyEnd | None:
         """Valid until the next `reload`. Ask once, before anything else maps the file."""
-        self.inputs(method)  # the program is mapped when it is first needed
+        self.load_method(method)  # or the first short call would prepare too few steps
         own = programs(self.path) - self._others
         if len(own) != 1 or (ending := layout.ending(self.path, method)) is None:
             return None
