@@ -16,6 +16,7 @@ from edgewise_xpu_gen.model.architectures import decoder
 from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight, expanded_attention
 from edgewise_xpu_gen.model.rope import Rope
+from edgewise_xpu_gen.ov import runtime
 from edgewise_xpu_gen.ov.runtime import ov
 from edgewise_xpu_gen.weights import layout
 from edgewise_xpu_gen.weights.folder import ConvertedFolder
@@ -253,17 +254,24 @@ class _Graph:
         flat = _reshape(x, -1, width)
         logits = self._product(flat, self._matrix(experts.router))
         if experts.choice_bias is None:
-            choices = scores = op.softmax(logits, 1)
+            choices = op.softmax(logits, 1)
         else:
-            scores = op.sigmoid(logits)
-            choices = op.add(scores, self._model.vector(experts.choice_bias)[None].copy())
+            bias = self._model.vector(experts.choice_bias)[None].copy()
+            choices = op.add(op.sigmoid(logits), bias)
         chosen = _top(_keep_groups(choices, mixture), mixture.per_token)
-        shares = op.gather_elements(scores, chosen, 1)
+        if self._for_gpu:
+            # Float16 would often pick another expert, above all once the bias is added.
+            runtime.keep_float32(chosen.node, flat)
+        if experts.choice_bias is None:
+            shares = op.gather_elements(choices, chosen, 1)
+        else:
+            # Not gathered from the sigmoid above: an Arc would fuse that router, in float16.
+            shares = op.sigmoid(op.gather_elements(logits, chosen, 1))
         if mixture.normalise:
             total = op.add(op.reduce_sum(shares, _ints(-1), True), np.float32(1e-20))
             shares = op.divide(shares, total)
         shares = op.multiply(shares, np.float32(mixture.factor))
-        zeros = op.broadcast(np.float32(0), op.shape_of(scores))
+        zeros = op.broadcast(np.float32(0), op.shape_of(logits))
         shares = op.scatter_elements_update(zeros, chosen, shares, np.int64(1))
 
         copies = _reshape(op.tile(flat, _ints(count, 1)), count, -1, width)

@@ -32,7 +32,9 @@ __all__ = [
     "describe",
     "explained",
     "intel_gpu",
+    "keep_float32",
     "ov",
+    "router_precision",
 ]
 
 
@@ -87,6 +89,29 @@ def compile_model(model: Any, setup: Setup) -> Any:
     return core().compile_model(model, setup.device, settings)
 
 
+_MARKED = b"""<net version="11"><layers>
+<layer id="0" name="x" type="Parameter" version="opset1"><data shape="" element_type="f32"/>
+<rt_info><attribute name="DisablePrecisionConversion" version="0" value="dynamic:f16"/></rt_info>
+<output><port id="0" precision="FP32"/></output></layer>
+<layer id="1" name="y" type="Result" version="opset1"><input><port id="0"/></input></layer>
+</layers><edges><edge from-layer="0" from-port="0" to-layer="1" to-port="0"/></edges></net>"""
+
+
+def keep_float32(last: Any, before: Any) -> None:
+    """Keep a GPU from running in float16 what leads from the node `before` to the node `last`.
+
+    Python cannot make the mark that says so, but it can read one from a model file.
+    """
+    marks = core().read_model(_MARKED).get_parameters()[0].get_rt_info()
+    nodes, seen = [last], {before}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            for key, mark in marks.items():
+                node.set_rt_info(mark, key)
+            nodes += [x.node for x in node.input_values()]
+
+
 def arithmetic(compiled: Any) -> dict[str, Any]:
     """How the compiled model rounds. A plugin heeds KV_CACHE_PRECISION only in the attention that
     it could fuse, so the cache's type is read from the graph that runs."""
@@ -107,6 +132,16 @@ def arithmetic(compiled: Any) -> dict[str, Any]:
         "precision": compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(),
         "activation_group": int(compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE")),
     }
+
+
+def router_precision(compiled: Any) -> str:
+    """The type of the scores among which the graph that runs picks its experts."""
+    kinds = {
+        node.input_value(0).element_type.get_type_name()
+        for node in compiled.get_runtime_model().get_ops()
+        if _fact(node, "layerType") in ("TopK", "ArgMax", "moe_router_fused")
+    }
+    return "+".join(sorted(kinds))
 
 
 def _fact(node: Any, name: str) -> str:
