@@ -111,10 +111,11 @@ def test_the_native_engine_caches_only_the_latents(converted):
     assert facts.token_bytes == 3 * ((64 + 32) * 2 + 12)
 
 
-def test_a_token_of_the_cache_has_its_keys_and_values(converted, loaded):
-    values = ConvertedFolder(converted("llama", 4)).inventory.cached_values
-    # The native engine pads values to a multiple of 32.
-    assert 2 * values <= loaded("llama", 4).engine.facts.token_bytes <= 3 * values
+@pytest.mark.parametrize(("name", "bits"), [("deepseek-latent", 4), ("deepseek-latent", 32)])
+def test_the_planner_is_told_what_a_token_takes(name, bits, converted, engine_name):
+    backend = open_model(converted(name, bits), engine=engine_name, device="cpu")
+    held = backend.load(1).engine.facts.token_bytes
+    assert backend.footprint().per_token == pytest.approx(held, rel=0.1)
 
 
 def test_repeats_of_a_prompt_are_sampled_apart(loaded):

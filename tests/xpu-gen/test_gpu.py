@@ -3,18 +3,22 @@
 import dataclasses
 import os
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from edgewise_core.engine import Segment
 from edgewise_core.errors import ModelError
+from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.testing import all_logits, check_engine
 from edgewise_xpu_gen import gpu
 from edgewise_xpu_gen.backend import open_model
 from edgewise_xpu_gen.ov import graph, runtime
 from edgewise_xpu_gen.weights.folder import ConvertedFolder
 from xpu_models import edit_json
+
+MARK = "DisablePrecisionConversion_0"
 
 
 @pytest.fixture
@@ -48,6 +52,24 @@ def test_experts_stay_off_a_gpu_that_would_expand_them(has_gpu, converted):
     assert (backend.device, backend.engine) == ("cpu", "native") and "every expert" in notes
     with pytest.raises(ModelError, match="of memory there"):
         choice(folder, device="xpu")
+
+
+def test_an_exports_experts_are_counted_as_the_gpu_holds_them(checkpoint):
+    model = Checkpoint.find(checkpoint("moonlight")[0])
+    small, expanded = (gpu.exported_need(gpu.Gpu("", 0, u), model, 1000) for u in (True, False))
+    assert small > 1000 and expanded - small == 2 * 8 * 3 * 64 * 32 * 3 // 2
+
+
+@pytest.mark.parametrize("name", ["moonlight", "deepseek-grouped"])
+def test_a_gpus_graph_marks_its_routers_and_nothing_before_them(name, converted):
+    network, _ = graph.build(ConvertedFolder(converted(name, 4)), 1, for_gpu=True)
+    marked, others = Counter(), Counter()
+    for node in network.get_ops():
+        (marked if MARK in node.get_rt_info() else others)[node.get_type_name()] += 1
+    assert (marked["MatMul"], marked["Sigmoid"]) == (2, 2)
+    assert marked["TopK"] and not others["TopK"] and not marked["ReduceMean"]
+    model = open_model(converted(name, 4), device="cpu", engine="openvino").load(1)
+    assert model.settings["router_precision"] == "f32"
 
 
 def test_a_gpu_that_fails_is_left_for_the_cpu_and_not_tried_again(has_gpu, converted):

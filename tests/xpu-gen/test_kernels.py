@@ -14,7 +14,7 @@ from edgewise_core.engine import Segment
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.testing import all_logits, check_engine
 from edgewise_quant.jit import is_cached
-from edgewise_xpu_gen import Options, backend, load
+from edgewise_xpu_gen import Options, choice, load
 from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.model.rope import Rope
@@ -371,7 +371,7 @@ def test_logits_do_not_depend_on_the_batch_or_the_threads(name, bits, converted)
 
 def test_auto_follows_the_processor(converted, monkeypatch):
     assert load(converted("llama", 4), device="cpu").engine_name == "native"
-    monkeypatch.setattr(backend, "vector_path", lambda: None)
+    monkeypatch.setattr(choice, "vector_path", lambda: None)
     assert load(converted("llama", 4), device="cpu").engine_name == "openvino"
     with pytest.raises(EdgewiseError, match="AVX2"):
         load(converted("llama", 4), engine="native")

@@ -14,8 +14,8 @@ from edgewise_core.logits import check_row, kl_divergence
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import cache_folder, staged
 from edgewise_core.system.machine import cores
+from edgewise_core.system.memory import cache_values, in_words
 from edgewise_core.workers.process import Process, WorkerDiedError
-from edgewise_xpu_gen import resources
 from edgewise_xpu_gen.model.architectures import Inventory
 from edgewise_xpu_gen.weights.conversion import stamp
 from edgewise_xpu_gen.weights.folder import stored_bytes, usual_bits
@@ -58,22 +58,26 @@ def converted_need(gpu: Gpu, inventory: Inventory, bits: int, size: int, context
     return size + 2 * inventory.cached_values * min(context, CACHED_TOKENS)
 
 
-def exported_need(model: Checkpoint, size: int) -> int:
+def exported_need(gpu: Gpu, model: Checkpoint, size: int) -> int:
     """An estimate, from the usual keys of a config."""
-    keys = "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"
-    layers, width, heads, kv_heads, head_dim = (
-        value if type(value := model.text_config.get(key)) is int else 0
-        for key in (*keys, "head_dim")
-    )
-    values = 2 * layers * (kv_heads or heads) * (head_dim or width // max(heads, 1))
-    return size + 2 * values * min(model.context_length or CACHED_TOKENS, CACHED_TOKENS)
+
+    def first(*keys: str) -> int:
+        return next((n for key in keys if type(n := model.text_config.get(key)) is int), 0)
+
+    if not gpu.matrix_units:
+        layers = first("num_hidden_layers") - first("first_k_dense_replace")
+        expert = 3 * first("hidden_size") * first("moe_intermediate_size", "intermediate_size")
+        # Each value takes two bytes, in place of at least half a byte in the file.
+        size += 3 * layers * first(*_EXPERT_KEYS) * expert // 2
+    tokens = min(model.context_length or CACHED_TOKENS, CACHED_TOKENS)
+    return size + 2 * cache_values(model.text_config) * tokens
 
 
 def check_room(gpu: Gpu, needed: int) -> None:
     if needed > gpu.memory:
         raise UnfitError(
-            f"the model and its cache need {resources.in_words(needed)} of memory there, and it "
-            f"has {resources.in_words(gpu.memory)}"
+            f"the model and its cache need {in_words(needed)} of memory there, and it "
+            f"has {in_words(gpu.memory)}"
         )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.system.machine import total_memory
+from edgewise_core.system.memory import in_words
 
 
 def check_memory(needed: int, memory: int | None = None) -> None:
@@ -24,7 +25,3 @@ def check_disk(needed: int, target: Path) -> None:
             f"{in_words(free)} free. Make room, or write elsewhere (XDG_CACHE_HOME moves the "
             "cache)."
         )
-
-
-def in_words(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -13,6 +13,7 @@ from edgewise_xpu_gen.model.operations import (
     Operations,
     T,
     Weight,
+    can_cache_latents,
     expanded_attention,
 )
 
@@ -197,7 +198,19 @@ class Inventory:
         """The names of the experts' matrices."""
         self.cached_values = 0
         """For each token, with latents expanded."""
+        self._config = config
         decoder(self, config)
+
+    @property
+    def compact_values(self) -> int:
+        """For each token, with latents left as they are wherever the native engine can."""
+        config, latent = self._config, self._config.latent
+        if latent:
+            dim = latent.plain_dim + config.head_dim
+            shape = _shape(config, config.layers[0], dim, latent.value_dim)
+            if can_cache_latents(shape, latent.kv_rank, config.head_dim):
+                return len(config.layers) * (latent.kv_rank + config.head_dim)
+        return self.cached_values
 
     def _note(self, *weights: Weight | None) -> None:
         self.weights.update((weight.name, weight) for weight in weights if weight)

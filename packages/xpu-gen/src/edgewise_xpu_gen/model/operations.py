@@ -91,6 +91,12 @@ class Operations(Protocol[T]):
         ...
 
 
+def can_cache_latents(shape: Attention, rank: int, key_end: int) -> bool:
+    """Whether the sizes suit the native engine's kernels for `latent_attention`."""
+    sizes = rank, key_end, shape.key_dim, shape.value_dim
+    return not (any(size % 32 for size in sizes) or shape.heads % 4 or shape.window)
+
+
 def expanded_attention(
     ops: Operations[T], q: T, latent: T, key_end: T, up: Weight, shape: Attention
 ) -> T:

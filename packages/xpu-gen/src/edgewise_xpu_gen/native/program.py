@@ -9,7 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_core.errors import ModelError
-from edgewise_xpu_gen.model.operations import Attention, Experts, Weight, expanded_attention
+from edgewise_xpu_gen.model.operations import (
+    Attention,
+    Experts,
+    Weight,
+    can_cache_latents,
+    expanded_attention,
+)
 from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.native import experts as routing
 from edgewise_xpu_gen.native import instructions as kinds
@@ -18,7 +24,7 @@ from edgewise_xpu_gen.native.attention import PART_HEADER, SCORE_BYTES
 from edgewise_xpu_gen.native.instructions import OPERANDS, PAGE
 from edgewise_xpu_gen.native.kernels import UNPACK_BYTES
 from edgewise_xpu_gen.native.simd import LANES, QUANTISED_BYTES
-from edgewise_xpu_gen.native.tiles import KEY_SCALE_BYTES, SHORT_COLUMNS, SHORT_ROWS
+from edgewise_xpu_gen.native.tiles import KEY_SCALE_BYTES, SHORT_COLUMNS
 from edgewise_xpu_gen.slots import MAX_TOKENS
 from edgewise_xpu_gen.weights.layout import GROUP, TILE, Bytes, Floats, block_shape, pieces, values
 from edgewise_xpu_gen.weights.quantise import quantise
@@ -211,9 +217,8 @@ class Program:
         """Each head's part of `up` moves from the keys to its query, and from the values to its
         result. Then all heads attend to the latents themselves."""
         heads, rank, plain = shape.heads, latent.width, shape.key_dim - key_end.width
-        odd = any(size % TILE for size in (rank, plain, key_end.width, shape.value_dim))
         # Latents are held in 16 bits, which an unquantised folder must not be.
-        if odd or heads % SHORT_ROWS or shape.window or self._weights.bits == 32:
+        if self._weights.bits == 32 or not can_cache_latents(shape, rank, key_end.width):
             return expanded_attention(self, q, latent, key_end, up, shape)
         fits = (up.rows, up.columns) == (heads * (plain + shape.value_dim), rank)
         _require(fits and q.width == heads * shape.key_dim and plain > 0, up.name)
