@@ -10,7 +10,7 @@ import MNN.expr
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_core.attention import Pass, SlotCache
+from edgewise_core.attention import Pass, SlotCache, TreePass
 from edgewise_core.engine import Logits, Segment, tree_layout
 from edgewise_mnn_eval.engine import tree as trees
 from edgewise_mnn_eval.files.embeddings import Embeddings
@@ -41,6 +41,7 @@ class CutGraph:
         self._modules = [trees.load_module(folder, self._runtime, *part) for part in self._parts]
         self._packed: dict[int, bool] = {}
         """Whether each Attention op gives its output in MNN's layout for matrices."""
+        self._alike = False
         self.slots = SlotCache()
 
     def causal(self, tokens: Sequence[int]) -> Logits:
@@ -49,25 +50,22 @@ class CutGraph:
         return self._run(tokens, trees.CAUSAL, every, every, self._native)
 
     def tree(self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]) -> Logits:
-        mask, depths = tree_layout(parents)
         with trees.flush_denormals():
+            if self._alike:  # MNN would score every pair of tokens, and then hide most
+                run = TreePass(parents)
+                return self._run(tokens, trees.CAUSAL, run.positions, rows, self._ours(run))
+            mask, depths = tree_layout(parents)
             return self._run(tokens, mask[None, None], depths, rows, self._native)
 
     def many(self, segments: Sequence[Segment]) -> Logits:
-        """It needs `attends_alike` to have run."""
+        assert self._alike
         run = self.slots.begin(segments)
-
-        def attend(place: int, inputs: list[Any]) -> Any:
-            mixed = _attend(run, inputs).reshape(len(run.tokens), -1)
-            if self._packed[place]:
-                return MNN.expr.convert(trees.constant(mixed[..., None, None]), MNN.expr.NC4HW4)
-            return trees.constant(mixed[None])
-
         with trees.flush_denormals():
-            return self._run(run.tokens, trees.CAUSAL, run.positions, run.rows, attend)
+            return self._run(run.tokens, trees.CAUSAL, run.positions, run.rows, self._ours(run))
 
     def attends_alike(self, tokens: Sequence[int]) -> bool:
         """Whether our attention gives what MNN's does, in every layer and on the same input.
+        If so, ours is used from then on.
 
         Logits could not tell: int8 activations make much of a difference in the last bit.
         """
@@ -76,14 +74,24 @@ class CutGraph:
         def both(place: int, inputs: list[Any]) -> Any:
             output = self._native(place, inputs)
             self._packed[place] = packed = output.data_format == MNN.expr.NC4HW4
-            theirs, ours = _read(output), _attend(run, inputs).reshape(len(tokens), -1)
+            theirs, ours = _read(output), _attend(run, inputs)
             shape = (*ours.shape, 1, 1) if packed else (1, *ours.shape)
             error = np.abs(theirs.reshape(ours.shape) - ours).max()
             verdicts.append(theirs.shape == shape and error <= _ROUNDING * np.abs(theirs).max())
             return output
 
         self._run(tokens, trees.CAUSAL, run.positions, [], both)
-        return all(verdicts)
+        self._alike = all(verdicts)
+        return self._alike
+
+    def _ours(self, run: Pass | TreePass) -> Attend:
+        def attend(place: int, inputs: list[Any]) -> Any:
+            mixed = _attend(run, inputs)
+            if self._packed[place]:
+                return MNN.expr.convert(trees.constant(mixed[..., None, None]), MNN.expr.NC4HW4)
+            return trees.constant(mixed[None])
+
+        return attend
 
     def _native(self, place: int, inputs: list[Any]) -> Any:
         (output,) = self._modules[place].forward(inputs)
@@ -127,10 +135,10 @@ def _read(variable: Any) -> NDArray[np.float32]:
     return np.array(plain.read())
 
 
-def _attend(run: Pass, inputs: list[Any]) -> NDArray[np.float32]:
-    width = inputs[0].shape[-1]
-    queries, keys, values = (_read(one).reshape(len(run.tokens), -1, width) for one in inputs[:3])
-    mixed: NDArray[np.float32] = run.attend(queries, keys, values, width**-0.5)
+def _attend(run: Pass | TreePass, inputs: list[Any]) -> NDArray[np.float32]:
+    count, width = len(run.positions), inputs[0].shape[-1]
+    queries, keys, values = (_read(one).reshape(count, -1, width) for one in inputs[:3])
+    mixed: NDArray[np.float32] = run.attend(queries, keys, values, width**-0.5).reshape(count, -1)
     return mixed
 
 
