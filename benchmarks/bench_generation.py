@@ -129,9 +129,7 @@ def chat():
 def reference():
     def agree(*_):
         alike()
-        mine, theirs = (
-            read(n)["edgewise"]["reference"]["tasks"]["chat"] for n in ("ours", "rival")
-        )
+        mine, theirs = (read(n)["edgewise"]["reference"]["chat"] for n in ("ours", "rival"))
         # The source wrote the same texts, but for a near tie, and the model is as far from them.
         assert abs(mine["positions"] / theirs["positions"] - 1) < 0.01
         assert abs(mine["kl"] / theirs["kl"] - 1) < 0.1, (mine["kl"], theirs["kl"])
