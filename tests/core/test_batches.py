@@ -87,8 +87,9 @@ def test_the_exact_engine_meets_the_contract():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_source_writes_many_sequences_as_transformers_scores_them(tmp_path, family):
-    engine = SourceBackend(str(save_family(tmp_path, family))).load(1).engine
+@pytest.mark.parametrize("threads", [2, 1], ids=["torch", "numpy"])
+def test_the_source_writes_many_sequences_as_transformers_scores_them(tmp_path, family, threads):
+    engine = SourceBackend(str(save_family(tmp_path, family))).load(threads).engine
     assert engine.facts.batches == (family not in ("phi4-mini", "lfm2"))
     want = reference_logits(engine._model)
     check_engine(engine, want, atol=1e-3)

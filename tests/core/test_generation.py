@@ -169,3 +169,21 @@ def test_a_sheet_without_prompts_is_refused(tmp_path):
     (tmp_path / "a.csv").write_text("question\nOne\n")
     with pytest.raises(UsageError, match="no column `prompt`, only 'question'"):
         read_prompts(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(("free", "most"), [(2**29, 0), (2**32, 2), (2**40, 5)])
+def test_many_prompts_run_at_once_as_far_as_memory_allows(monkeypatch, free, most):
+    monkeypatch.setattr("edgewise_core.generation.speaker.free_memory", lambda: free)
+    engine, sizes = FakeEngine(Facts(vocab_size=259)), [0]
+    many = engine.forward_many
+    engine.forward_many = lambda segments: sizes.append(len(segments)) or many(segments)
+
+    def extend():
+        engine.facts = Facts(vocab_size=259, batches=True, token_bytes=2**28)
+
+    speaker = Speaker(engine=engine, tokenizer=ByteTokenizer(), extend=extend, extension=2**28)
+    generator = Generator(lambda method, *args: method(speaker, *args), print)
+    options = Options(raw=True, ignore_eos=True, n_predict=3)
+    answers = generator.generate_many(list("abcde"), options)
+    assert [one.tokens for one in answers] == [greedy([ord(c) + 3], 3) for c in "abcde"]
+    assert max(sizes) == most

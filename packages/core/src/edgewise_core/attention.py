@@ -177,6 +177,10 @@ class Pass:
             return slice(ascending[0], ascending[-1] + 1)
         return self._cache.place(np.array(ascending))
 
+    def own(self, array: Array) -> Array:
+        """The same memory, as the cache's library takes it."""
+        return np.asarray(array) if self._cache.library is np else array
+
     def attend(
         self,
         queries: Array,

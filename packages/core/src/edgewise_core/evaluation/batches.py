@@ -26,13 +26,19 @@ class Planned(NamedTuple):
 
 
 def plan_batches(
-    completions: Sequence[Completion], facts: Facts, *, share: bool, together: bool = True
+    completions: Sequence[Completion],
+    facts: Facts,
+    *,
+    share: bool,
+    together: bool = True,
+    large: bool = False,
 ) -> Iterator[Planned]:
+    """`large` suits the source, whose every call costs as much as fifteen more rows do."""
     alone = list(range(len(completions)))
     if share and together and facts.token_bytes:
         # Sorted, so that prompts with a common prefix meet.
         order, alone = sorted(alone, key=lambda index: completions[index].tokens.tobytes()), []
-        pending = _split(order, _batch_count(len(order)))[::-1]
+        pending = _split(order, _batch_count(len(order), large))[::-1]
         while pending:
             members = pending.pop()
             own = [completions[index] for index in members]
@@ -55,12 +61,12 @@ def plan_batches(
             yield Planned([index], 1, stem, len(one.tokens) - sum(map(len, stem)) + one.budget)
 
 
-def _batch_count(completions: int) -> int:
+def _batch_count(completions: int, large: bool) -> int:
     """Larger batches are cheaper, and more of them keep more workers busy: 64 make 4 of 16.
 
     It is a power of two, as the number of workers tends to be.
     """
-    size = min(MOST_SLOTS, 2 * math.sqrt(completions))
+    size = min(MOST_SLOTS, max(2 * math.sqrt(completions), large * completions / 2))
     return 1 << (math.ceil(completions / size) - 1).bit_length() if completions else 0
 
 

@@ -120,7 +120,10 @@ def _writing_jobs(
         rows = written.rows[: work.completions[index].budget]
         sources[index] = rows[np.logical_and.accumulate(rows["token"] < facts.vocab_size)]
     # A worker's gallery holds the pictures of one request.
-    planned = plan_batches(work.completions, facts, share=share, together=not any(work.shown))
+    together = not any(work.shown)
+    planned = plan_batches(
+        work.completions, facts, share=share, together=together, large=as_reference
+    )
     for members, slots, stem, tokens in planned:
         asked = [work.completions[index] for index in members]
         batch = Batch(asked, [sources[index] for index in members], slots, stem)

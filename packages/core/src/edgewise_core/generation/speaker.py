@@ -10,15 +10,15 @@ import numpy as np
 
 from edgewise_core.chat import adds_bos
 from edgewise_core.cursor import Cursor
-from edgewise_core.engine import Engine, Logits, Segment, check_tokens
+from edgewise_core.engine import BATCH_BYTES, Engine, Logits, Segment, check_tokens
 from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.generation.answer import Answer, Options
 from edgewise_core.generation.prompts import Prompt
 from edgewise_core.generation.sampling import Streams, penalised
 from edgewise_core.generation.scheduler import schedule, stream
 from edgewise_core.generation.sequence import Job, Request, Result
-from edgewise_core.generation.steps import Steps
-from edgewise_core.system.machine import peak_memory
+from edgewise_core.generation.steps import Steps, slots_that_fit
+from edgewise_core.system.machine import free_memory, peak_memory
 from edgewise_core.tokenizer import Tokenizer, spelled_bos
 from edgewise_core.vision.gallery import Gallery, Shown, Slot, encode_shown
 from edgewise_core.vision.pictures import Size
@@ -59,6 +59,10 @@ class Speaker:
     rehearse: bool = False
     """A GPU compiles kernels for each new shape, which must not fall inside a reported time."""
     load_seconds: float = 0.0
+    extend: Callable[[], None] | None = None
+    """`Model.extend`, which may let the engine run batches."""
+    extension: int = 0
+    """The memory that it takes."""
 
     def __post_init__(self) -> None:
         self._cursor = Cursor(self.engine)
@@ -124,12 +128,27 @@ class Speaker:
             except EdgewiseError as error:
                 raise type(error)(f"{name}: {error}") from error
         yield None
-        steps = Steps(self._cursor, 1 if any(one.shown for one in asked) else slots)
-        step, requests = self._turn(steps, asked), [one.request for one in asked]
+        requests = [one.request for one in asked]
+        slots = 1 if any(one.shown for one in asked) else min(slots, len(requests))
+        steps = Steps(self._cursor, self._slots(requests, slots) if slots > 1 else 1)
+        step = self._turn(steps, asked)
         for result in stream(
             step, requests, slots=steps.slots, tokenizer=self.tokenizer, ordered=True
         ):
             yield from self._finish(asked[result.index], result)
+        if self._user is steps:
+            steps.release()
+
+    def _slots(self, requests: Sequence[Request], wanted: int) -> int:
+        """As many of them as the free memory allows."""
+        if self.extend and self.extension + BATCH_BYTES < free_memory():
+            extend, self.extend, self._user = self.extend, None, None
+            self._cursor.held.clear()
+            extend()
+        if self.rehearse:
+            return wanted  # the cache is in the GPU's memory
+        longest = max(len(one.prompt) + one.max_new_tokens for one in requests)
+        return min(wanted, slots_that_fit(self.engine.facts, longest, room=free_memory() // 2))
 
     def _turn(self, steps: Steps, asked: Sequence[_Asked]) -> Callable[..., Logits]:
         def step(jobs: list[Job], new: list[Job]) -> Logits:

@@ -134,10 +134,10 @@ def _segment(job: Job, start: int) -> Segment:
     return Segment(job.slot, tokens, start, 1)
 
 
-def slots_that_fit(facts: Facts, longest: int, shared: int = 0) -> int:
-    """How many sequences of `longest` tokens, the first `shared` of them alike, run together."""
-    room = BATCH_BYTES // (facts.token_bytes or 1) - shared
-    return max(1, min(room // max(1, longest - shared), facts.max_rows)) if facts.batches else 1
+def slots_that_fit(facts: Facts, longest: int, shared: int = 0, room: int = BATCH_BYTES) -> int:
+    """How many sequences of `longest` tokens, the first `shared` alike, `room` bytes hold."""
+    tokens = room // (facts.token_bytes or 1) - shared
+    return max(1, min(tokens // max(1, longest - shared), facts.max_rows)) if facts.batches else 1
 
 
 def _passes(segments: Sequence[Segment], most: int | None) -> list[list[Segment]]:

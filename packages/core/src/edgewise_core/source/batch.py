@@ -13,6 +13,9 @@ _ATTENTION = "edgewise_slots"
 
 
 def slot_cache(model: Any) -> SlotCache:
+    # NumPy takes less time over the many small products, and torch has the threads and the GPU.
+    if model.device.type == "cpu" and torch.get_num_threads() == 1:
+        return SlotCache()
     return SlotCache(torch, lambda array: torch.from_numpy(array).to(model.device))
 
 
@@ -52,5 +55,6 @@ def _attention(
     run, windows = edgewise_pass
     windows.append(sliding_window)
     scale = queries.shape[-1] ** -0.5 if scaling is None else scaling
-    queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
-    return run.attend(queries, keys, values, scale, sliding_window, softcap)[None], None
+    queries, keys, values = (run.own(part[0].transpose(0, 1)) for part in (queries, keys, values))
+    mixed = run.attend(queries, keys, values, scale, sliding_window, softcap)
+    return torch.as_tensor(mixed)[None], None

@@ -58,12 +58,10 @@ class TransformersEngine:
             return self.forward_tree([*tokens[:4], 0, 0, *tokens[4:]], parents, range(6, 10))
 
         def beside() -> Logits:
-            self.forward_many([Segment(1, [0, 0, 0], 0, 0), Segment(0, [*tokens[:4], 0], 0, 0)])
-            self.share_prefix(2, 0, 4)
-            rows = self.forward_many([Segment(1, [0], 3, 0), Segment(2, tokens[4:7], 4, 3)])
-            last = self.forward_many([Segment(1, [0], 4, 0), Segment(2, tokens[7:], 7, 1)])
-            self.facts = dataclasses.replace(self.facts, token_bytes=self._slots.token_bytes(2))
-            return np.concatenate([rows, last])
+            # One pass is enough: the cache is ours, and the tree has shown that positions count.
+            rows = self.forward_many([Segment(0, [0, 0, 0], 0, 0), Segment(1, tokens, 0, 4)])
+            self.facts = dataclasses.replace(self.facts, token_bytes=self._slots.token_bytes(1))
+            return rows
 
         # Our own mask would hide a sliding window, so a tree stays shorter than that.
         tree = min(512, getattr(config, "sliding_window", None) or 512)
@@ -81,7 +79,8 @@ class TransformersEngine:
                 np.testing.assert_allclose(attempt(), plain[4:], rtol=0, atol=2e-3)
             except (AssertionError, RuntimeError, TypeError, ValueError, IndexError):
                 self.facts = before
-                return
+                break
+        self._slots = slot_cache(model)
 
     def forward(self, tokens: Sequence[int], start: int, rows: int) -> Logits:
         inputs: dict[str, Any] = {"use_cache": self.facts.cached}

@@ -31,7 +31,7 @@ class CutGraph:
 
     def __init__(self, folder: ModelFolder, embeddings: Embeddings, threads: int) -> None:
         self._output: Any = None  # first, so that it is freed before its module
-        self._embeddings = embeddings
+        self._embeddings, self._threads = embeddings, threads
         self._parts = stretches(folder.file("llm_model"))
         for inputs, outputs in self._parts[1::2]:
             if inputs[3:] != ["attention_mask"] or len(outputs) != 1:
@@ -51,7 +51,8 @@ class CutGraph:
 
     def tree(self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]) -> Logits:
         with trees.flush_denormals():
-            if self._alike:  # MNN would score every pair of tokens, and then hide most
+            # MNN would score every pair of tokens and then hide most, but it can use many threads.
+            if self._alike and self._threads == 1:
                 run = TreePass(parents)
                 return self._run(tokens, trees.CAUSAL, run.positions, rows, self._ours(run))
             mask, depths = tree_layout(parents)
