@@ -221,9 +221,15 @@ def test_float16s_headroom(check):
 )
 def test_advice_climbs_from_the_cheapest_cure(check, spec, options, advice):
     result = check(*options, noise=1, code=3 * bool(options), **spec)
-    assert kinds(result) == ["weights"]
+    assert kinds(result) == ["undecided"]  # a table has no weights to read
     assert result.next[0].command.endswith(advice)
     assert result.next[1].command == " ".join(["edgewise check", advice.split()[1], *options])
+
+
+def test_a_close_model_is_put_down_to_rounding_without_more_work(check):
+    result = check(noise=0.35, bits=4)
+    assert (kinds(result), result.notes) == (["weights"], ())
+    assert "to 4 bits without calibration" in result.causes[0].text
 
 
 def test_side_by_side_gives_what_one_after_the_other_does(check, monkeypatch):

@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+import torch
 
 from checking import GENTLE, HURT, advised, altered, assert_explained, checked, hurt, kinds
 from checking import one_source_worker as one_source_worker
@@ -51,9 +52,22 @@ def test_a_wrong_graph_is_told_from_rounding(source, export, tmp_path):
     other = altered(
         source, tmp_path / "other", lambda model: model.config.rope_parameters.update(rope_theta=20)
     )
-    result = checked(export(other, tmp_path / "int4"), reference=str(source), explain=True)
-    assert kinds(result)[0] == "graph"
+    result = checked(export(other, tmp_path / "int4"), reference=str(source))
+    assert (result.grade, kinds(result)[0]) == ("damaged", "graph")
     assert "mnn-export, which proves the graph" in result.next[0].text
+
+
+def test_a_damaged_file_with_a_sound_graph_is_cleared_on_a_few_texts(source, export, tmp_path):
+    def wear(model):
+        for weight in (w for w in model.model.layers.parameters() if w.ndim == 2):
+            weight += 0.3 * weight.std() * torch.randn_like(weight)
+
+    torch.manual_seed(0)
+    folder = export(altered(source, tmp_path / "worn", wear), tmp_path / "int4")
+    result = checked(folder, reference=str(source))
+    assert (result.grade, kinds(result)) == ("damaged", ["weights"])
+    assert result.parts.tokens < 300
+    assert result.next[-1].command.endswith("--explain")
 
 
 def test_weights_that_another_tool_transformed_are_not_blamed(source, export, tmp_path):

@@ -5,128 +5,115 @@ the whole of it. One backward pass splits that slope among the matrices.
 """
 
 import collections
+import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from edgewise_core.check.samples import Encoded
-from edgewise_core.errors import ModelError
-from edgewise_core.source.checkpoint import Checkpoint
-from edgewise_quant.gptq import round_inputs
-from edgewise_quant.gradients import backward
-from edgewise_quant.grid import Floats
-from edgewise_quant.network import Network, torch_settings
-from edgewise_quant.target import HEAD, TABLE
-from edgewise_quant.transform import Transform
+from edgewise_core.check.inside import ACTIVATIONS
+from edgewise_core.scoring.sketch import SAMPLED, TOP
+from edgewise_quant.head import Head
+from edgewise_quant.network import Batch
+from edgewise_quant.target import HEAD
 
-ACTIVATIONS = "activations"
-_BATCH_TOKENS = 1024
-Weights = Callable[[str], Floats | None]
+Errors = Mapping[str, tuple[Any, Tensor]]
+"""By name: a linear module, and what the file adds to its weight."""
+Rounding = Callable[[Tensor], Tensor]
 
 
-def blame(
-    source: Checkpoint,
-    weights: Weights,
-    texts: Sequence[Encoded],
-    *,
-    record: Mapping[str, Any] | None = None,
-    activations: int | None = None,
-    symmetric: bool = False,
-    threads: int = 1,
-) -> dict[str, float]:
-    """Shares of the mean KL over the scored tokens, largest first. Small ones can be negative.
+class Blame:
+    """Call `forward` for each part, then `at_head` for each scored row, then `backward`."""
 
-    `weights` gives a matrix's values in the file, or None if they are the source's. `record` is the
-    export's `Quantised.record`, if it has one. `activations` is as in `Target`, and `symmetric`
-    says that they are rounded about 0; their share is under ACTIVATIONS.
-    """
-    shares: dict[str, float] = collections.defaultdict(float)
-    with torch_settings():
-        network = Network(source, threads)
-        transform = Transform.of_record(record, len(network.layers))
-        halfway = _Halfway(network, transform, weights, activations, symmetric, shares)
-        for batch in _batches(texts):
-            halfway.add(batch)
-    tokens = sum(len(text.scored) for text in texts)
-    return {name: shares[name] / tokens for name in sorted(shares, key=lambda n: -shares[n])}
+    def __init__(self, batches: Sequence[Batch], rounding: Rounding | None) -> None:
+        self._batches, self._rounding = batches, rounding
+        self._inputs: list[list[Tensor]] = []
+        self._sums: dict[str, float] = collections.defaultdict(float)
 
+    def add(self, name: str, share: Any) -> None:
+        self._sums[name] += float(share)
 
-def _batches(texts: Sequence[Encoded]) -> Iterator[list[Encoded]]:
-    left = sorted((text for text in texts if text.scored), key=lambda text: -text.scored[-1])
-    while left:
-        count = max(1, _BATCH_TOKENS // left[0].scored[-1])
-        yield left[:count]
-        del left[:count]
+    def per_token(self, tokens: int) -> dict[str, float]:
+        """Largest first. Small ones can be negative."""
+        return {n: self._sums[n] / tokens for n in sorted(self._sums, key=lambda n: -self._sums[n])}
 
+    def forward(self, index: int, part: Any, errors: Errors, streams: list[Tensor]) -> list[Tensor]:
+        """It leaves the weights of the source's `part` half way."""
+        self._inputs.append(streams)
+        with self._halfway(errors, None):
+            return [b.run(index, part, x) for b, x in zip(self._batches, streams, strict=True)]
 
-@dataclass(frozen=True)
-class _Halfway:
-    network: Network
-    transform: Transform
-    weights: Weights
-    activations: int | None
-    symmetric: bool
-    shares: dict[str, float]
+    def at_head(
+        self, head: Head, to_logits: Callable[[Tensor], Tensor], x: Tensor, sketches: np.ndarray
+    ) -> Tensor:
+        """The gradient at some rows, for which the source gave these `sketches`."""
+        noise = self._rounding(x) - x if self._rounding else torch.zeros_like(x)
+        x = x + noise / 2
+        scores = head.of_source(x)
+        error = head.of_file(x).sub_(scores)
+        with torch.enable_grad():
+            logits = to_logits(scores.add_(error, alpha=0.5).requires_grad_())
+        (gradient,) = torch.autograd.grad(logits, scores, kl_gradient(sketches, logits.detach()))
+        if head.file:
+            self.add(HEAD, error.mul_(gradient).sum())
+        at_input = head.back_halfway(gradient)
+        if self._rounding:
+            self.add(ACTIVATIONS, (at_input * noise).sum())
+        return at_input
 
-    def add(self, texts: Sequence[Encoded]) -> None:
-        network, length = self.network, texts[0].scored[-1]
-        tokens = torch.tensor([[*text.ids, *[0] * length][:length] for text in texts])
-        batch = network.batch(tokens)
-        counted = torch.zeros(*tokens.shape, 1, device=batch.hidden.device)
-        for row, text in enumerate(texts):
-            counted[row, torch.tensor(text.scored) - 1] = 1
-        expected = network.model(batch.tokens, use_cache=False).logits.softmax(-1)
-
-        def at_logits(logits: Tensor) -> Tensor:
-            return logits.softmax(-1).sub_(expected).mul_(counted)
-
-        hidden = self.transform.stream(batch.hidden)
-        table = self._stored(TABLE, network.table)
-        if table is None and network.tied:
-            table = self._stored(HEAD, network.table)
-        error = torch.zeros_like(hidden)
-        if table is not None:
-            rows = network.table.weight[batch.tokens].float()
-            scale = batch.hidden.norm() / rows.norm()  # which some families multiply it by
-            error = scale * (table[batch.tokens] - self.transform.stream(rows))
-        gradient = backward(
-            network, batch, hidden + error / 2, self._part, at_logits, self._see, lambda: None
-        )
-        if table is not None:
-            self.shares[TABLE] += float((gradient * error).sum())
-
-    def _stored(self, name: str, module: Any) -> Tensor | None:
-        if (values := self.weights(name)) is None:
-            return None
-        if values.shape != module.weight.shape:
-            raise ModelError(
-                f"{name} is {list(values.shape)} in the file and {list(module.weight.shape)} in "
-                "the source. Name the model that it was exported from."
+    def backward(
+        self, source: Callable[[int], tuple[Any, Errors]], gradients: list[Tensor]
+    ) -> list[Tensor]:
+        """From the gradients after the last part to those before the first."""
+        for index in reversed(range(len(self._inputs))):
+            (part, errors), streams = source(index), self._inputs.pop()
+            dials = collections.defaultdict[str, Tensor](
+                lambda: torch.zeros((), requires_grad=True)
             )
-        return torch.tensor(values, dtype=torch.float32, device=module.weight.device)
+            with self._halfway(errors, dials), torch.enable_grad():
+                for n, (batch, x) in enumerate(zip(self._batches, streams, strict=True)):
+                    batch.run(index, part, x := x.detach().requires_grad_()).backward(gradients[n])
+                    gradients[n] = x.grad
+            for name, dial in dials.items():
+                self.add(name, 0 if dial.grad is None else dial.grad)
+            del part, errors
+        return gradients
 
-    def _part(self, index: int) -> Any:
-        part = self.transform.apply(index, self.network.part(index))
-        for name, linear in self.network.linears(index, part).items():
-            if (values := self._stored(name, linear)) is not None:
-                linear.error = values.sub_(linear.weight)
-                linear.weight.add_(linear.error, alpha=0.5)
-                linear.register_forward_pre_hook(self._round_halfway)
-        return part
+    @contextlib.contextmanager
+    def _halfway(self, errors: Errors, dials: Mapping[str, Tensor] | None) -> Iterator[None]:
+        """The `dials`, at 0, would each add more of an error. Their gradients are the shares."""
 
-    def _round_halfway(self, linear: Any, args: Any) -> Tensor:
-        x = args[0].detach()
-        linear.input_error = round_inputs(x, self.activations, self.symmetric) - x
-        return args[0] + linear.input_error / 2
+        def round_input(rounding: Rounding, _: Any, args: Any) -> Tensor:
+            x = args[0].detach()
+            amount = 0.5 if dials is None else 0.5 + dials[ACTIVATIONS]
+            return args[0] + amount * (rounding(x) - x)
 
-    def _see(self, name: str, linear: Any, x: Tensor, gradient: Tensor) -> None:
-        if hasattr(linear, "error"):
-            self.shares[name] += float((gradient.T @ x).mul_(linear.error).sum())
-            if self.activations is not None:
-                at_input = gradient @ linear.weight
-                self.shares[ACTIVATIONS] += float(
-                    at_input.mul_(linear.input_error.view(x.shape)).sum()
-                )
+        def add_error(dial: Tensor, error: Tensor, _: Any, args: Any, output: Tensor) -> Tensor:
+            return output + dial * torch.nn.functional.linear(args[0].detach(), error)
+
+        with contextlib.ExitStack() as hooks:
+            for name, (linear, error) in errors.items():
+                linear.weight.add_(error, alpha=0.5)
+                if self._rounding:
+                    before = functools.partial(round_input, self._rounding)
+                    hooks.enter_context(linear.register_forward_pre_hook(before))
+                if dials is not None:
+                    after = functools.partial(add_error, dials[name], error)
+                    hooks.enter_context(linear.register_forward_hook(after))
+            yield
+
+
+def kl_gradient(sketches: np.ndarray, logits: Tensor) -> Tensor:
+    """That of `sketched_kl` at each row of `logits`, which spares a pass of the source."""
+    ids, logp, tail = (torch.tensor(sketches[key].copy()) for key in ("ids", "logp", "tail"))
+    (top, drawn), tail = ids.long().split([TOP, SAMPLED], 1), tail[:, None]
+    gradient = logits.softmax(-1)
+    at_top = gradient.gather(1, top) - logp[:, :TOP].exp()
+    gradient.scatter_(1, top, 0)
+    gradient *= 1 - tail / gradient.sum(1, keepdim=True).clamp(min=1e-30)
+    gradient.scatter_(1, top, at_top)
+    ratios = (logits.gather(1, drawn) - logp[:, TOP:]).softmax(-1)
+    return gradient.scatter_add_(1, drawn, tail * (ratios * SAMPLED - 1) / (SAMPLED - 1))

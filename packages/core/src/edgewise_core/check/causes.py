@@ -131,13 +131,30 @@ class Evidence:
                 if shares[kind] > max(0.2 * whole, 0.05 * parts.measured):
                     share = shares[kind] / max(whole, parts.measured)
                     yield Cause(kind=kind, text=self._in_words(kind, share))
-        elif making and making.bits == 8 and making.activations:
+            if self.explanation.graph_is_wrong is None and whole < parts.measured / 2:
+                text = (
+                    "The cause of most of it is undecided: it may be rounding that could not be "
+                    "repeated, or a wrong graph."
+                )
+                yield Cause(kind="undecided", text=text)
+        elif not making or making.bits == UNROUNDED:
+            return
+        elif self.measured.harmed:
+            text = (
+                f"Undecided: it may be rounding{self._how}, or a wrong graph. Without the file's "
+                "weights the two cannot be told apart."
+            )
+            yield Cause(kind="undecided", text=text)
+        elif making.bits == 8 and making.activations:
             text = "Most likely the rounding of activations: 8-bit weights lose very little."
             yield Cause(kind="activations", text=text)
-        elif making and making.bits in (4, 8):
-            how = ", without calibration" * (making.effort == "none")
-            text = f"Most likely the rounding of its weights to {making.bits} bits{how}."
-            yield Cause(kind="weights", text=text)
+        elif making.bits:
+            yield Cause(kind="weights", text=f"Most likely the rounding of its weights{self._how}.")
+
+    @property
+    def _how(self) -> str:
+        plain = self.making is not None and self.making.effort == "none"
+        return f" to {self._bits} bits{' without calibration' * plain}" if self._bits else ""
 
     def _in_words(self, kind: str, share: float) -> str:
         part = "nearly all" if share > 0.95 else f"about {round(share, 1):.0%}"
@@ -213,7 +230,9 @@ class Advisor:
                 return self._try(making.cache)
             text = f"Export it with {making.exporter}, which proves the graph or refuses the model:"
             return self._export(text, "again")
-        if kind == "activations" and making.activations:
+        if making.activations and (
+            kind == "activations" or (kind, making.bits) == ("undecided", 8)
+        ):
             return self._try(making.activations)
         return self._finer(making)
 

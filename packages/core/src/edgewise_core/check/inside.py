@@ -61,8 +61,10 @@ class Peak(NamedTuple):
 class Question(NamedTuple):
     source: Checkpoint
     texts: Sequence[Encoded]
-    sketches: Sequence[np.ndarray]
-    """The source's, for each text's scored tokens."""
+    sources: Sequence[np.ndarray]
+    """The source's `SKETCH` at each text's scored tokens."""
+    files: Sequence[np.ndarray]
+    """The file's."""
     blame: bool
     threads: int
 
@@ -71,14 +73,14 @@ class Question(NamedTuple):
 class Twin:
     """The source with the file's weights in place of its own. Each KL is a mean over the tokens."""
 
-    sketches: Sequence[np.ndarray]
-    """As in `Question`, with nothing else rounded."""
     weights: float
     """Its KL from the source."""
     activations: float
-    """The KL from it, once its matrices' inputs are rounded as the runtime rounds them."""
+    """The KL that is added by rounding its matrices' inputs, as the runtime rounds them."""
     both: float
     """The KL from the source then, which should be the file's."""
+    residue: float
+    """The KL between it and the file, which for a sound graph is about `activations`."""
     likeness: float
     """The median cosine between a matrix of the file and the source's."""
     unread: Sequence[str] = ()

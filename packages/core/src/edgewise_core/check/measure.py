@@ -54,6 +54,11 @@ class Scored:
     def kl(self) -> NDArray[np.float64]:
         return self.ours["kl"].astype(np.float64)
 
+    def within(self, window: int) -> "Scored":
+        encoded = self.encoded.within(window)
+        part = slice(len(encoded.scored))
+        return Scored(self.sample, encoded, self.theirs[part], self.ours[part])
+
     def every(self, first: int, step: int) -> "Scored":
         part = slice(first, None, step)
         encoded = Encoded(self.encoded.ids, self.encoded.scored[part])
@@ -101,6 +106,10 @@ class Measurement:
     @property
     def broken(self) -> bool:
         return grade_of(self.kl) == "broken" or bool(self.collapsed)
+
+    @property
+    def harmed(self) -> bool:
+        return self.broken or grade_of(self.kl) == "damaged"
 
 
 def in_worker(

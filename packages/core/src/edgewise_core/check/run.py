@@ -19,7 +19,7 @@ from edgewise_core.check import causes, shipped
 from edgewise_core.check.ahead import Ahead, at_once, working_ahead
 from edgewise_core.check.builtin import builtin_prompts, builtin_rounds
 from edgewise_core.check.explain import Explanation, explain
-from edgewise_core.check.inside import Inside, Making, Peak
+from edgewise_core.check.inside import Inside, Peak
 from edgewise_core.check.lineup import FIRST_LOOK, Lineup, builtin_lineup, user_lineup
 from edgewise_core.check.measure import (
     Measurement,
@@ -202,7 +202,7 @@ def _check(
 
     making = inside.making(about.facts.context_length) if inside else None
     explanation = Explanation()
-    if explained := request.explain or bool(inside and _needs_twin(measured, making)):
+    if tried := request.explain or bool(inside and measured.harmed):
         status("Setting the file's weights in the source")
         late = causes.growth(measured) is not None
         explanation = explain(inside, source, model, measured, blame=request.explain, late=late)
@@ -229,6 +229,8 @@ def _check(
         chats=str(request.chats) if request.chats else None,
     )
     good = bool(verdict.passed) and verdict.grade in ("faithful", "close")
+    # Blame is of no use where the weights cannot be read, or are not the cause.
+    explained = request.explain or (tried and explanation.graph_is_wrong is not False)
     verdict.next = advisor.steps(verdict.causes, good, explained)
     verdict.settled, verdict.replies, verdict.fingerprint = sure, replies, lineup.fingerprint
     verdict.chats = request.chats.name if request.chats else None
@@ -264,12 +266,6 @@ def _until_settled(
             trial.prepare(rounds + 1)
             trial.prepare(rounds + 2)
     return measured, False
-
-
-def _needs_twin(measured: Measurement, making: Making | None) -> bool:
-    """It takes as long as the rest, so unasked it runs only where rounding is no likely cause."""
-    fine = making is not None and (making.bits or 4) > 4
-    return measured.broken or (fine and grade_of(measured.kl) == "damaged")
 
 
 def _verdict(evidence: causes.Evidence) -> schema.Check:

@@ -5,16 +5,15 @@ The numbers here are those of fields in its program.fbs, flat_tensor.fbs and XNN
 """
 
 import functools
-import mmap
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from flatbuffers.table import Table
 from numpy.typing import NDArray
 
+from edgewise_et_eval.pte.flat import Flat, mapped
 from edgewise_quant.matching import Stored
 
 Floats = NDArray[np.float32]
@@ -36,46 +35,7 @@ class Matrix(NamedTuple):
     rounds_inputs: bool
 
 
-class _Flat:
-    """A flatbuffer's table, by the numbers of its fields."""
-
-    def __init__(self, data: Any, position: int | None = None) -> None:
-        self._data = data
-        self._table = Table(data, Table(data, 0).Indirect(0) if position is None else position)
-
-    def _at(self, field: int) -> int:
-        offset: int = self._table.Offset(4 + 2 * field)
-        return offset
-
-    def number(self, field: int, form: str = "I") -> int:
-        at = self._at(field)
-        return int(struct.unpack_from(f"<{form}", self._data, self._table.Pos + at)[0]) if at else 0
-
-    def child(self, field: int) -> "_Flat":
-        if not (at := self._at(field)):
-            raise ValueError("a field is missing")
-        return _Flat(self._data, self._table.Indirect(self._table.Pos + at))
-
-    def array(self, field: int, dtype: str) -> Any:
-        if not (at := self._at(field)):
-            return np.zeros(0, dtype)
-        return np.frombuffer(self._data, dtype, self._table.VectorLen(at), self._table.Vector(at))
-
-    def text(self, field: int) -> str:
-        return str(self.array(field, "u1").tobytes().decode())
-
-    def children(self, field: int) -> list["_Flat"]:
-        at = self._at(field)
-        places = (self._table.Vector(at) + 4 * n for n in range(len(self.array(field, "u4"))))
-        return [_Flat(self._data, self._table.Indirect(place)) for place in places]
-
-
-def _mapped(path: Path) -> Any:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def _segments(data: Any, base: int, segments: list[_Flat]) -> list[Any]:
+def _segments(data: Any, base: int, segments: list[Flat]) -> list[Any]:
     starts = (base + segment.number(0, "Q") for segment in segments)
     return [data[at : at + one.number(1, "Q")] for at, one in zip(starts, segments, strict=True)]
 
@@ -84,13 +44,13 @@ class Program:
     """Raises ValueError, LookupError or struct.error for a form that it does not know."""
 
     def __init__(self, path: Path, ptd: Path | None, method: str | None) -> None:
-        data = _mapped(path)
-        self._root = root = _Flat(data)
+        data = mapped(path)
+        self._root = root = Flat(data)
         base = struct.unpack_from("<Q", data, 24)[0] if data[8:12] == b"eh00" else 0
         self._segments = _segments(data, base, root.children(4))
         self._named = {one.text(0): self._segments[one.number(1)] for one in root.children(7)}
         if ptd:
-            extra = _Flat(data := _mapped(ptd))
+            extra = Flat(data := mapped(ptd))
             held = _segments(data, struct.unpack_from("<Q", data, 32)[0], extra.children(1))
             self._named |= {one.text(0): held[one.number(1)] for one in extra.children(2)}
         self._plans = {plan.text(0): plan for plan in root.children(1)}
@@ -112,11 +72,11 @@ class Program:
         start, size, constants = 0, len(blob), 0
         if blob[4:8] == b"XH00":
             start, size, constants = struct.unpack_from("<III", blob, 10)
-        graph = _Flat(blob[start : start + size])
+        graph = Flat(blob[start : start + size])
         nodes = [node.child(1) for node in graph.children(1) if node.number(0, "B") == _PRODUCT]
         if not nodes:
             return
-        places, values = graph.children(8), dict[int, tuple[_Flat, int, _Flat | None]]()
+        places, values = graph.children(8), dict[int, tuple[Flat, int, Flat | None]]()
         for value in graph.children(2):
             tensor, kind, grid = value.child(1), 0, None
             if value.number(0, "B") == _QUANTISED_VALUE:
@@ -160,7 +120,7 @@ class Program:
                 read = functools.partial(_values, codes, form, scales, zeros, columns)
                 yield Stored(len(codes), columns, read)
 
-    def _constant(self, value: _Flat) -> Any:
+    def _constant(self, value: Flat) -> Any:
         """None for what is no tensor, or is computed. bfloat16 comes as uint16."""
         if value.number(0, "B") != _TENSOR:
             return None
@@ -180,7 +140,7 @@ class Program:
         return flat.reshape(shape[0], -1)
 
 
-def _calls(plan: _Flat, kind: int) -> Iterator[_Flat]:
+def _calls(plan: Flat, kind: int) -> Iterator[Flat]:
     for chain in plan.children(5):
         yield from (step.child(1) for step in chain.children(2) if step.number(0, "B") == kind)
 
