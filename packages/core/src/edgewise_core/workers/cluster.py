@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from edgewise_core.backend import Backend
-from edgewise_core.errors import EdgewiseError, reason, require
+from edgewise_core.errors import EdgewiseError, UsageError, reason, require
 from edgewise_core.system.files import cache_folder, file_digest, staged
 from edgewise_core.system.hub import own_environment
 from edgewise_core.workers.process import Process, Worker, WorkerDiedError, guarded
@@ -119,7 +119,13 @@ class Cluster:
 def root_of(backend: Backend) -> Path:
     """The folder that holds all of a model. The one that the user named may lie above its files."""
     folders = [*(file.parent for file in backend.files()), *filter(Path.is_dir, [backend.path])]
-    return Path(os.path.commonpath(list(map(os.path.normpath, folders))))
+    try:
+        return Path(os.path.commonpath(list(map(os.path.normpath, folders))))
+    except ValueError:
+        raise UsageError(
+            f"The files of {backend.path} lie on several drives, so they cannot be sent as one "
+            "folder. Put its tokenizer and weights beside it."
+        ) from None
 
 
 def below(root: Path, path: Path) -> Path:

@@ -3,7 +3,7 @@
 import os
 import platform
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ import numpy as np
 from edgewise_core.backend import Backend, Model
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.cursor import Cursor
-from edgewise_core.engine import Facts
 from edgewise_core.errors import ModelError
 from edgewise_core.logits import check_row
 from edgewise_core.probes import probe_tokens
@@ -22,7 +21,7 @@ from edgewise_core.system import machine
 from edgewise_core.tokenizer import bos_text_of, prefix_id
 from edgewise_core.vision.gallery import Shown, Slot, encode_shown
 from edgewise_core.vision.pictures import Size
-from edgewise_core.workers import identity
+from edgewise_core.workers import identity, loaded
 from edgewise_core.workers.process import allow_cpu
 from edgewise_core.workers.rows import packed, scored_rows
 from edgewise_core.workers.writing import Batch, pack_written, write
@@ -32,15 +31,9 @@ _STUCK = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
-    """All that the parent needs to know of a loaded model."""
+class Description(loaded.Loaded):
+    """All that the parent needs to know of a model that scores."""
 
-    facts: Facts
-    runtime: str
-    version: str
-    device: str
-    settings: Mapping[str, Any]
-    notices: Sequence[str]
     processor: str = ""
     hardware: str
     libraries: Sequence[str]
@@ -88,7 +81,7 @@ _first_call: float
 def load(backend: Backend, threads: int, patience: float) -> Description:
     global _model, _walker, _description, _patience, _first_call
     code = identity.code_hash(backend)
-    _model = backend.load(threads)
+    _model = loaded.load(backend, threads)
     _walker = Walker(_model.engine)
     tokenizer, facts = _model.tokenizer, _model.engine.facts
     started = time.process_time()
@@ -101,12 +94,7 @@ def load(backend: Backend, threads: int, patience: float) -> Description:
         )
     libraries = identity.loaded_libraries()
     _description = Description(
-        facts=facts,
-        runtime=_model.runtime,
-        version=_model.version,
-        device=_model.device,
-        settings=dict(_model.settings),
-        notices=list(_model.notices),
+        **vars(loaded.describe()),
         processor=machine.processor(),
         hardware=machine.instruction_set(),
         libraries=libraries,

@@ -67,8 +67,7 @@ def native_output(descriptor: int) -> Iterator[list[str]]:
         try:
             yield lines
         finally:
-            if os.name == "posix":
-                ctypes.CDLL(None).fflush(None)
+            ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
             os.dup2(saved, descriptor)
             os.close(saved)
             log.seek(0)

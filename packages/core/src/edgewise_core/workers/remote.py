@@ -13,7 +13,7 @@ from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError
 from edgewise_core.scoring.plan import Ids
 from edgewise_core.system.files import joined_hash
 from edgewise_core.system.memory import SPARE, Crew, Footprint, Room, in_words
-from edgewise_core.workers import extension, host
+from edgewise_core.workers import host, loaded
 from edgewise_core.workers.forks import Forks
 from edgewise_core.workers.identity import ModelFiles, code_hash
 from edgewise_core.workers.pool import JobError, Pool, Step
@@ -128,7 +128,7 @@ class RemoteModel:
         return self._crew.private(self.size, 0 if idle else self._held) + self.size.mapped
 
     def can_extend(self) -> bool:
-        return bool(self.size.extension) and self.call(extension.offered, [()])[0]
+        return bool(self.size.extension) and self.call(loaded.can_extend, [()])[0]
 
     def fit(self, longest: int, together: int = 0, extend: bool = False) -> None:
         """Plan for requests of up to `longest` tokens, of which `together` could be written at
@@ -171,14 +171,14 @@ class RemoteModel:
         self._crew = crew
 
     def _extend(self) -> None:
-        self._steps.append(step := (extension.extend,))
+        self._steps.append(step := (loaded.extend,))
         if self._forks and self._forks.before_forks(*step):
             self._close_pool()
         elif self._pool:
             self._pool.add_step(step)
-        ((facts, notices),) = self.call(extension.extend, [()])
-        self._description = dataclasses.replace(self.description, facts=facts)
-        for message in set(notices).difference(self.description.notices):
+        (now,) = self.call(loaded.extend, [()])
+        self._description = dataclasses.replace(self.description, facts=now.facts)
+        for message in set(now.notices).difference(self.description.notices):
             self.totals.notices.add(message)
             self.notify(message)
 

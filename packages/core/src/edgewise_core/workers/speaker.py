@@ -1,6 +1,5 @@
 """A model that answers from a worker process: the worker's side, and the parent's handle."""
 
-import dataclasses
 import itertools
 import os
 import time
@@ -15,26 +14,16 @@ from edgewise_core.generation.speaker import Event, Speaker
 from edgewise_core.runtimes import open_model
 from edgewise_core.system import machine
 from edgewise_core.vision.pictures import Size
+from edgewise_core.workers import loaded
+from edgewise_core.workers.loaded import Loaded
 from edgewise_core.workers.process import Process, WorkerDiedError, by_name
 
 T = TypeVar("T")
 # Waking the parent for every token would slow the fastest models.
 _REPORT_SECONDS = 0.05
 
-_model: Model
 _speaker: Speaker
 _running: dict[int, Iterator[Event]] = {}
-
-
-@dataclasses.dataclass(frozen=True)
-class Loaded:
-    runtime: str
-    version: str
-    device: str
-    settings: Mapping[str, Any]
-    has_chat_template: bool
-    repetition_penalty: float
-    notices: Sequence[str]
 
 
 def speaker_of(model: Model, started: float) -> Speaker:
@@ -52,18 +41,9 @@ def speaker_of(model: Model, started: float) -> Speaker:
 
 
 def _load(backend: Backend, threads: int, started: float) -> Loaded:
-    global _model, _speaker
-    _model = model = backend.load(threads)
-    _speaker = speaker_of(model, started)
-    return Loaded(
-        model.runtime,
-        model.version,
-        model.device,
-        dict(model.settings),
-        model.tokenizer.chat is not None,
-        model.repetition_penalty,
-        list(model.notices),
-    )
+    global _speaker
+    _speaker = speaker_of(loaded.load(backend, threads), started)
+    return loaded.describe()
 
 
 def _advance(number: int, dropped: Sequence[int], call: Sequence[Any]) -> tuple[list[Event], bool]:
@@ -82,11 +62,12 @@ def _advance(number: int, dropped: Sequence[int], call: Sequence[Any]) -> tuple[
 
 
 def _with_model(module: str, function: str, *args: Any) -> Any:
-    return by_name(module, function, _model, *args)
+    return by_name(module, function, loaded.model, *args)
 
 
 def _spellings(sizes: Sequence[Size]) -> dict[Size, str]:
-    return {size: _model.spell_picture(size) for size in sizes if _model.spell_picture}
+    spell = loaded.model.spell_picture
+    return {size: spell(size) for size in sizes if spell}
 
 
 def _spell_as(spellings: Mapping[Size, str]) -> None:
