@@ -116,6 +116,20 @@ def data_set(folder, name, config, **splits):
     (folder / "README.md").write_text(f"---\n{header}\n---\n")
 
 
+@pytest.mark.parametrize("links", [True, False])
+def test_a_folder_with_brackets_is_read_where_links_are_forbidden(tmp_path, monkeypatch, links):
+    def forbidden(*_, **__):
+        raise OSError("A required privilege is not held by the client")
+
+    if not links:
+        monkeypatch.setattr("os.symlink", forbidden)
+    row = {"goal": "Boil water.", "sol1": "Heat it.", "sol2": "Cool it.", "label": 0}
+    data_set(tmp_path / "[2]", "baber/piqa", "default", train=row, validation=row)
+    tasks = Tasks(Options(tasks=["piqa"], data_dir=tmp_path / "[2]"), print)
+    assert [one.args[1] for one in tasks.build(None)["piqa"]] == [" Heat it.", " Cool it."]
+    assert tmp_path / "[2]/baber/piqa/validation.jsonl" in tasks.files
+
+
 def scores_of(name, folder, *texts):
     tasks = Tasks(Options(tasks=[name], data_dir=folder), print)
     tasks.build(None)

@@ -416,10 +416,22 @@ def test_faults_in_task_files(task, folder):
     second.write_text("task: other\n  bad: [")
     with pytest.raises(UsageError, match="no task 'other'"):
         arguments("other", include_path=[folder], notify=notices.append)
-    assert 'second.yaml", line 2' in notices.pop()
+    assert "second.yaml, line 2" in notices.pop()
     second.write_bytes("task: other\ndescription: café".encode("latin-1"))
     with pytest.raises(UsageError, match=r"second.yaml, line 2: This is not UTF-8"):
         arguments(second)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"num_fewshot": "0"}, "num_fewshot is '0'"),
+        ({"metric_list": [{"metric": "acc", "higher_is_better": "false"}]}, "is 'false'"),
+    ],
+)
+def test_a_quoted_number_or_truth_value_is_named(task, keys, message):
+    with pytest.raises(UsageError, match=message):
+        arguments(task("csv", DATA["csv"], **keys))
 
 
 CELLS = st.text("01.-e ,;\"'\nxé", min_size=1, max_size=5).filter(str.strip)

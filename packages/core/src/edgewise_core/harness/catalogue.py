@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import lm_eval.tasks
-import yaml
 from lm_eval.tasks._index import TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from edgewise_core.errors import Notify, UsageError, reason
-from edgewise_core.system.text import decode
+from edgewise_core.errors import Notify, UsageError
+from edgewise_core.harness import task_yaml
 
 _STOCK = Path(lm_eval.tasks.__file__).parent
 _OURS = Path(__file__).parent / "quick"
@@ -26,18 +25,22 @@ class Catalogue(dict[str, Any]):
     """The index that lm-eval's task factory reads, filled as names are looked up."""
 
     def __init__(self, include_paths: Sequence[Path], notify: Notify) -> None:
-        super().__init__(TaskIndex.build([_OURS, *include_paths]))
+        super().__init__(TaskIndex.build([_OURS]))
+        found = []
         for folder in include_paths:
-            for path in sorted(folder.rglob("*.yaml")):
+            # As in lm-eval, the first file of a folder wins, and so does the last folder.
+            index: dict[str, Any] = {}
+            for path in sorted(folder.rglob("*.yaml"), key=Path.as_posix):
                 try:
-                    config = _read(path)
+                    if ".ipynb_checkpoints" not in path.parts:
+                        found.append((path, _add(path, index)))
                 except UsageError as error:  # lm-eval passes over such a file in silence
                     notify(f"Skipped: {error}")
-                    continue
-                name = config.get("group", config.get("task"))
-                used = self.get(name) if isinstance(name, str) else None
-                if used and used.yaml_path and not used.yaml_path.samefile(path):
-                    notify(f"Skipped: {path}, because {used.yaml_path} defines {name} too.")
+            self.update(index)
+        for path, name in found:
+            used = self.get(name) if name else None
+            if used and used.yaml_path and not used.yaml_path.samefile(path):
+                notify(f"Skipped: {path}, because {used.yaml_path} defines {name} too.")
         self._added: dict[str, Path] = {}
 
     def __contains__(self, name: object) -> bool:
@@ -52,14 +55,11 @@ class Catalogue(dict[str, Any]):
 
     def add_file(self, path: Path) -> str:
         """Index one file, and return its name. lm-eval 0.4.13 cannot load a group by its path."""
-        config = _read(path)
-        name = config.get("group", config.get("task"))
-        if not isinstance(name, str):
+        index: dict[str, Any] = {}
+        if (name := _add(path.resolve(), index)) is None:
             raise UsageError(f"{path} defines no task. Give it a line such as `task: my_task`.")
         if not self._added.setdefault(name, path).samefile(path):
             raise UsageError(f"{self._added[name]} and {path} both define {name}. Rename one.")
-        index: dict[str, Any] = {}
-        TaskIndex.process_cfg(config, path.resolve(), index)
         self[name] = index[name]
         return name
 
@@ -104,6 +104,19 @@ class Catalogue(dict[str, Any]):
         return next(iter(entries), None)
 
 
+def _add(path: Path, index: dict[str, Any]) -> str | None:
+    """Index a user's file, and return its name. One that others only include has none."""
+    config = task_yaml.read(path)
+    name = config.get("group" if "group" in config and "class" not in config else "task")
+    tags = config.get("tag") or []
+    if not isinstance(name, str):
+        return None
+    if not all(isinstance(tag, str) for tag in (tags if isinstance(tags, list) else [tags])):
+        raise UsageError(f"{path}: tag is {tags!r:.80}. Give a name, or a list of names.")
+    TaskIndex.process_cfg(config, path, index)
+    return name
+
+
 @functools.cache
 def _index_of(folder: str) -> dict[str, Any]:
     index: dict[str, Any] = TaskIndex.build([_STOCK / folder])
@@ -116,24 +129,8 @@ def is_users(task_file: Path) -> bool:
 
 def files_of(task_file: Path) -> list[Path]:
     """The file, those that it includes, and the modules of their !function values."""
-    files, waiting = [], [task_file]
-    while waiting:
-        if (file := waiting.pop().resolve()) in files or not file.is_file():
-            continue
-        text = file.read_text(encoding="utf-8")
+    files = []
+    for file, text in task_yaml.included(task_file).items():
         modules = (name.rpartition(".")[0].replace(".", "/") for name in _FUNCTION.findall(text))
         files += [file, *(path for m in modules if (path := file.parent / f"{m}.py").is_file())]
-        included = yaml.load(text, yaml.BaseLoader).get("include", [])
-        names = [included] if isinstance(included, str) else included
-        waiting += [file.parent / name for name in names]
     return files
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        config: dict[str, Any] = load_yaml(path, resolve_func=False)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        if isinstance(error, yaml.reader.ReaderError):
-            decode(path.read_bytes(), path)  # which names the line
-        raise UsageError(f"{path} is not a valid task file: {reason(error)}.") from None
-    return config

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -181,7 +180,8 @@ class _Loader:
             return self._load_afresh(what, str(folder), name, options)
         with tempfile.TemporaryDirectory() as scratch:  # datasets takes brackets for a pattern
             view = Path(scratch) / "data"
-            shutil.copytree(folder.absolute(), view, copy_function=os.symlink)
+            shutil.copytree(folder.absolute(), view, copy_function=_link)
+            self._files_read += filter(Path.is_file, folder.rglob("*"))
             return self._load_afresh(what, str(view), name, options)
 
     def _load_afresh(self, what: str, path: str, name: str | None, options: Any) -> Any:
@@ -202,6 +202,13 @@ class _Loader:
             return self.load_dataset(
                 path, name, **options | {"cache_dir": cache, "keep_in_memory": True}
             )
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        Path(target).symlink_to(source)
+    except OSError:  # Windows allows it only to administrators and in developer mode
+        shutil.copyfile(source, target)
 
 
 @contextlib.contextmanager

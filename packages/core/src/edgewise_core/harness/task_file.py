@@ -56,6 +56,11 @@ def check(config: Mapping[str, Any], file: Path) -> None:
         nearest = difflib.get_close_matches(str(key).lower(), keys, 1)
         cure = f"Did you mean {nearest[0]}?" if nearest else "Delete it."
         raise UsageError(f"{file}: A task has no key {key!r}. {cure}")
+    for key, least in ("num_fewshot", 0), ("repeats", 1):
+        if (count := config.get(key)) is not None and (type(count) is not int or count < least):
+            raise UsageError(
+                f"{file}: {key} is {count!r}. Give a whole number from {least}, without quotes."
+            )
     choices = config.get("doc_to_choice")
     if isinstance(choices, list) and not all(isinstance(choice, str) for choice in choices):
         raise UsageError(f"{file}: YAML read doc_to_choice as {choices}. Put each in quotes.")
@@ -79,6 +84,8 @@ def check(config: Mapping[str, Any], file: Path) -> None:
 def _check_metric(entry: Any, kind: str, file: Path) -> None:
     if not isinstance(entry, dict) or "metric" not in entry:
         raise UsageError(f"{file}: Write each line of metric_list as `- metric: acc`.")
+    if not isinstance(better := entry.get("higher_is_better"), bool | None):
+        raise UsageError(f"{file}: higher_is_better is {better!r}. Give true or false, unquoted.")
     metric, known = entry["metric"], _METRICS[kind].split()
     if metric in known or (metric, kind) == ("likelihood", "multiple_choice"):
         return

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise_core.errors import UsageError, reason
-from edgewise_core.system.text import decode, json_values
+from edgewise_core.system.text import decode, json_values, read_stream, read_text
 
 Columns = dict[str, list[Any]]
 Row = tuple[str, dict[str, Any]]
@@ -25,11 +25,10 @@ Row = tuple[str, dict[str, Any]]
 
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _FRACTION = re.compile(r"-?[0-9]+\.[0-9]+")
-_UNPACK: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": gzip.decompress,
-    ".bz2": bz2.decompress,
-    ".xz": lzma.decompress,
-}
+_UNPACK: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+MOST_MB = 256
+"""Of a file's text. Its rows take several times as much memory."""
+MOST_COLUMNS = 1000
 # The header is looked for in this many rows.
 _HEAD = 30
 
@@ -51,15 +50,27 @@ def read_rows(
             rows += json_rows(text, file, names, field)
         if len(rows) == before:
             raise UsageError(f"{file} has no rows of data. Add some, or take it out of data_files.")
-    found = dict.fromkeys(name for _, row in rows for name in row)
+    found: dict[str, Any] = {}
+    for place, row in rows:
+        found |= row
+        _check_width(found, place)
     settle = typed if kind == "csv" else _one_type
     columns = {name: settle([row.get(name) for _, row in rows]) for name in found}
     return columns, [place for place, _ in rows]
 
 
+def _check_width(columns: Collection[str], place: str) -> None:
+    if len(columns) > MOST_COLUMNS:
+        raise UsageError(f"{place}: There are over {MOST_COLUMNS:,} columns. Keep those in use.")
+
+
 def _read(file: Path) -> str:
+    cure = "Give a part of it, or save it as Parquet and set `dataset_path: parquet`."
     try:
-        return decode(_UNPACK.get(file.suffix.lower(), bytes)(file.read_bytes()), file)
+        if file.suffix.lower() not in _UNPACK:
+            return read_text(file, MOST_MB, cure)
+        with _UNPACK[file.suffix.lower()](file) as stream:
+            return decode(read_stream(stream, f"Unpacked, {file}", MOST_MB, cure), file)
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UsageError(f"Cannot read {file}: {reason(error)}. Check the file.") from error
 
@@ -115,6 +126,7 @@ def csv_rows(
     every = _cells(text, file, separator, strict=True, skipinitialspace=spaced)
     rows = itertools.islice(every, above, None)
     place, written = next(rows, ("", []))
+    _check_width(written, place)
     named = [name for name in written if name.strip()]
     if len(set(named)) < len(named):
         raise UsageError(f"{place}: The header names a column twice. Rename one of them.")

@@ -3,13 +3,56 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 from edgewise_core.errors import UsageError
 
+DEEPEST = 32
+"""Lists and objects inside each other. Arrow stops at 64, and recursive code at a few hundred."""
 # Files that were joined keep a byte order mark at each seam.
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+def read_text(path: Path, most_mb: int, cure: str) -> str:
+    return decode(read_bytes(path, most_mb, cure), path)
+
+
+def read_bytes(path: Path, most_mb: int, cure: str) -> bytes:
+    if path.stat().st_size > most_mb * 2**20:
+        raise _too_large(path, most_mb, cure)
+    with path.open("rb") as file:
+        return read_stream(file, path, most_mb, cure)
+
+
+def read_stream(stream: IO[bytes], name: object, most_mb: int, cure: str) -> bytes:
+    """For what has no size to ask for, such as a pipe or a packed file."""
+    blocks: list[bytes] = []
+    size = 0
+    while block := stream.read(2**20):
+        if (size := size + len(block)) > most_mb * 2**20:
+            raise _too_large(name, most_mb, cure)
+        blocks.append(block)
+    return b"".join(blocks)
+
+
+def _too_large(name: object, most_mb: int, cure: str) -> UsageError:
+    return UsageError(f"{name} is over {most_mb} MB. {cure}")
+
+
+def check_nesting(value: Any, place: object) -> None:
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        holders = [one for one in level if isinstance(one, (dict, list))]
+        if not holders:
+            return
+        level = [x for one in holders for x in (one.values() if isinstance(one, dict) else one)]
+    raise _too_deep(place)
+
+
+def _too_deep(place: object) -> UsageError:
+    return UsageError(f"{place}: The brackets are nested too deeply; the limit is {DEEPEST}.")
 
 
 def decode(data: bytes, name: object) -> str:
@@ -49,9 +92,11 @@ def json_values(text: str, name: object) -> Iterator[tuple[str, Any]]:
         except UnicodeEncodeError:
             raise UsageError(f"{place}: A \\u escape is half of a character. Mend it.") from None
         except RecursionError:
-            raise UsageError(f"{place}: The brackets are nested too deeply.") from None
+            raise _too_deep(place) from None
         except ValueError as error:
             raise UsageError(f"{place}: {error}") from None
+        if text.count("[", start, end) + text.count("{", start, end) > DEEPEST:
+            check_nesting(value, place)
         if isinstance(value, list):
             yield from ((f"{place}, item {n}", item) for n, item in enumerate(value, 1))
         else:

@@ -9,7 +9,7 @@ from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.system.hub import TEXT_FILES, model_folder
 from edgewise_core.tokenizer_files import formats
-from edgewise_core.tokenizer_files.config import CONFIG_FILES, TokenizerConfig
+from edgewise_core.tokenizer_files.config import CONFIG_FILES, MOST_MB, TokenizerConfig
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "spiece.model")
 
@@ -65,6 +65,8 @@ def load_tokenizer(source: str | Path, *, as_written: bool = False) -> FileToken
     `as_written` keeps the file's own splitting rules where transformers would put others.
     """
     path = tokenizer_files(source)[0]
+    if path.stat().st_size > MOST_MB * 2**20:
+        raise ModelError(f"{path} is over {MOST_MB} MB, so it is no tokenizer. Check the path.")
     with path.open("rb") as file:
         head = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
     if head.startswith(b"{") or path.suffix.lower() == ".json":

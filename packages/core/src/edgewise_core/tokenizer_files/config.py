@@ -8,7 +8,10 @@ from typing import Any
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.errors import ModelError
 from edgewise_core.system.files import read_json_object
+from edgewise_core.system.text import read_text
 
+MOST_MB = 256
+MOST_TOKENS = 2**22
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 CONFIG_FILES = (
     "tokenizer_config.json",
@@ -43,9 +46,11 @@ class TokenizerConfig:
         else:
             settings |= optional("special_tokens_map.json")
             added = {id_: {"content": text} for text, id_ in optional("added_tokens.json").items()}
+        for id_ in added:
+            _check_id(id_, "An added token's id", "tokenizer_config.json or added_tokens.json")
         settings |= optional("chat_template.json")  # a processor's, from before the .jinja files
         if (template := folder / "chat_template.jinja").is_file():
-            settings["chat_template"] = template.read_text(encoding="utf-8-sig")
+            settings["chat_template"] = read_text(template, 1, "Restore the model's own.")
         model = optional("config.json")
         # A vision-language model may name its special ids only in its text config.
         for key, value in (model.get("text_config") or {}).items():
@@ -88,8 +93,11 @@ class TokenizerConfig:
         return float(penalty or 1)
 
     def model_ids(self, name: str) -> list[int]:
-        ids = self.model.get(name)
-        return [] if ids is None else [ids] if isinstance(ids, int) else [int(id_) for id_ in ids]
+        given = self.model.get(name)
+        ids = given if isinstance(given, list) else [] if given is None else [given]
+        # Some models write -1 for a token that they do not have.
+        files = "generation_config.json or config.json"
+        return [_check_id(id_, name, files) for id_ in ids if id_ != -1]
 
     def chat(self) -> ChatTemplate | None:
         given = self.settings.get("chat_template")
@@ -98,6 +106,8 @@ class TokenizerConfig:
             named = {entry["name"]: entry["template"] for entry in given}
         if not (source := named.get("default")):
             return None
+        if not all(isinstance(text, str | None) for text in named.values()):
+            raise ModelError("chat_template is not text. Mend tokenizer_config.json.")
         parts = self.has_processor and any(word in source for word in ("'image'", '"image"'))
         return ChatTemplate(
             source,
@@ -106,3 +116,12 @@ class TokenizerConfig:
             bos="if missing" if parts else "never",
             tool_use=named.get("tool_use"),
         )
+
+
+def _check_id(id_: Any, name: str, files: str) -> int:
+    if type(id_) is not int or not 0 <= id_ < MOST_TOKENS:
+        raise ModelError(
+            f"{name} is {id_!r:.80}, and must be a whole number from 0 to {MOST_TOKENS - 1:,}, "
+            f"without quotes. Mend {files}."
+        )
+    return id_

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgewise_core.errors import ModelError
-from edgewise_core.tokenizer_files.config import TokenizerConfig
+from edgewise_core.tokenizer_files.config import MOST_TOKENS, TokenizerConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +161,11 @@ def read_tiktoken(path: Path, config: TokenizerConfig) -> Vocabulary:
             "tokenizer_config.json beside the file."
         )
     count = max(ranks.values()) + 1
+    # tiktoken panics on these, past any handler of exceptions.
+    if count > MOST_TOKENS or min(ranks.values()) < 0 or len(set(ranks.values())) < len(ranks):
+        raise ValueError(f"its ranks must differ, and lie from 0 to {MOST_TOKENS - 1:,}")
+    if any(bytes([byte]) not in ranks for byte in range(256)):
+        raise ValueError("some bytes have no token")
     size = max(count, max(added, default=0) + 1)
     names = {added.get(id_, f"<|reserved_token_{id_}|>"): id_ for id_ in range(count, size)}
     encoding = tiktoken.Encoding(
