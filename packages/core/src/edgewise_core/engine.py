@@ -15,6 +15,8 @@ Logits = NDArray[np.float32]
 LOGITS_BYTES = 48 * 2**20
 # The most that the KV caches of the sequences that run together are planned to take.
 BATCH_BYTES = 768 * 2**20
+# More rows make a token hardly any cheaper.
+MOST_SLOTS = 32
 
 
 @dataclass(frozen=True, kw_only=True)

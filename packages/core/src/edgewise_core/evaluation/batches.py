@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgewise_core.engine import Facts
-from edgewise_core.generation.steps import MOST_SLOTS, slots_that_fit
+from edgewise_core.engine import MOST_SLOTS, Facts
+from edgewise_core.generation.steps import slots_that_fit
 from edgewise_core.scoring.plan import Query, Stem, common_length, group
 from edgewise_core.workers.writing import Completion
 

@@ -9,6 +9,7 @@ import numpy as np
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import (
     BATCH_BYTES,
+    MOST_SLOTS,
     BatchEngine,
     Facts,
     Logits,
@@ -21,8 +22,6 @@ from edgewise_core.generation.sequence import Job, Request, Result
 from edgewise_core.scoring.plan import Ids, common_length
 from edgewise_core.tokenizer import Tokenizer
 
-MOST_SLOTS = 32
-"""More rows make a token hardly any cheaper."""
 # Waiting for another prompt to run a prefix costs a pass, which a shorter one does not repay.
 _WORTH_A_PASS = 16
 

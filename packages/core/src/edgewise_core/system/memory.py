@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from edgewise_core.engine import BATCH_BYTES
+from edgewise_core.engine import BATCH_BYTES, MOST_SLOTS
 from edgewise_core.errors import EdgewiseError
 from edgewise_core.system import machine
 
@@ -14,7 +14,6 @@ SPARE = 0.8
 # The command itself, with lm-eval and a task's data.
 _PARENT = 200 * 2**20
 _SHORTEST = 64
-_BATCH_SEQUENCES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,7 @@ class Footprint:
     def held(self, longest: int, sequences: int) -> int:
         """The most tokens in a worker, where up to so many sequences are written at once."""
         most = BATCH_BYTES // max(self.per_token, 1)
-        return max(longest, min(most, longest * min(sequences, _BATCH_SEQUENCES)))
+        return max(longest, min(most, longest * min(sequences, MOST_SLOTS)))
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,9 @@ def speaker_of(model: Model, started: float) -> Speaker:
 
 def _load(backend: Backend, threads: int, started: float) -> Loaded:
     global _speaker
-    _speaker = speaker_of(loaded.load(backend, threads), started)
+    _speaker = speaker_of(model := loaded.load(backend, threads), started)
+    if model.extend and hasattr(backend, "footprint"):
+        _speaker.extend, _speaker.extension = model.extend, backend.footprint().extension
     return loaded.describe()
 
 
