@@ -35,6 +35,26 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
+def content(result):
+    matrices = {name: result.matrix(name).values().tobytes() for name in result.grids}
+    return matrices, result.record, {p.name: p.read_bytes() for p in result.folder.iterdir()}
+
+
+def uneven(folder):
+    """Random models start with even norms and no biases, which would hide a wrong transform.
+    Their channels are also all alike, which leaves calibration nothing to find."""
+    model = load(folder)
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        if weight.ndim == 1:
+            weight += 0.3 * torch.randn_like(weight)
+    table = model.get_input_embeddings().weight
+    table += table[5].clone()
+    table[:, :3] *= 5
+    model.save_pretrained(folder)
+    return model
+
+
 def simulated(result, activations=None, rounded=True):
     """The model that an exporter would write; or, if not `rounded`, with only its bridge so."""
     model = load(result.folder)

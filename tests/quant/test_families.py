@@ -6,7 +6,7 @@ import torch
 from edgewise_quant import round_matrix
 from edgewise_quant.calibration import continued
 from families import FAMILIES, LENGTH, save_family
-from quant_models import XNNPACK, kl, load, quantised, simulated
+from quant_models import XNNPACK, kl, load, quantised, simulated, uneven
 
 IDS = torch.randint(3, 320, (1, LENGTH), generator=torch.Generator().manual_seed(0))
 ALL = {"attention", "mlp", "values", "inner"}
@@ -19,21 +19,6 @@ UNROTATED = {
     "gpt2": [set()] * 2,
     "moonlight": [ALL - {"values"}, {"attention", "inner"}],
 }
-
-
-def uneven(folder):
-    """Random models start with even norms and no biases, which would hide a wrong transform.
-    Their channels are also all alike, which leaves calibration nothing to find."""
-    model = load(folder)
-    torch.manual_seed(0)
-    for weight in model.parameters():
-        if weight.ndim == 1:
-            weight += 0.3 * torch.randn_like(weight)
-    table = model.get_input_embeddings().weight
-    table += table[5].clone()
-    table[:, :3] *= 5
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.parametrize("family", FAMILIES)

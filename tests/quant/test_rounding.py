@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from edgewise_quant import Grid, gptq, round_matrix, stack
+from edgewise_quant import Grid, factors, gptq, round_matrix, stack
 from edgewise_quant.rotation import rotate
 
 GRIDS = [
@@ -82,11 +82,21 @@ def test_an_important_column_is_rounded_better(grid):
     assert np.square(weighted[:, 5]).sum() < 0.2 * np.square(even[:, 5]).sum()
 
 
-@pytest.mark.parametrize("grid", [GRIDS[0], GRIDS[3], GRIDS[5]], ids=str)
-def test_gptq_is_the_papers(grid, monkeypatch):
+@pytest.mark.parametrize(
+    ("grid", "tokens", "kind"),
+    [
+        (GRIDS[0], 900, factors.Dense),
+        (GRIDS[5], 900, factors.Dense),
+        (GRIDS[3], 50, factors.LowRank),
+    ],
+    ids=str,
+)
+def test_gptq_is_the_papers(grid, tokens, kind, monkeypatch):
+    monkeypatch.setattr(factors, "PANEL", 72)  # so that panels and blocks both end short
     monkeypatch.setattr(gptq, "_VALUES", 1)  # so that the rows are taken in two parts
-    x = torch.from_numpy(normal(900, 40, seed=1) @ normal(40, 160, seed=2) + normal(900, 160))
+    x = torch.from_numpy(normal(tokens, 40, seed=1) @ normal(40, 160, seed=2) + normal(tokens, 160))
     weight, inputs = normal(300, 160, seed=3), gptq.Inputs(x)
+    assert isinstance(inputs.factor, kind)
     rounded = inputs.round(torch.from_numpy(weight), grid)
 
     moments = (x.T @ x).double().numpy()
@@ -106,6 +116,14 @@ def test_gptq_is_the_papers(grid, monkeypatch):
         return np.square(x.numpy() @ (values - weight).T).sum()
 
     assert loss(rounded.values()) < 0.5 * loss(round_matrix(weight, grid).values())
+
+
+def test_solving_inverts_the_damped_moments(monkeypatch):
+    monkeypatch.setattr(factors, "PANEL", 72)
+    x, wanted = torch.from_numpy(normal(50, 160) + 2), torch.from_numpy(normal(7, 160, seed=1))
+    inputs, moments = gptq.Inputs(x, solves=True), x.T @ x
+    moments.diagonal().copy_(torch.from_numpy(inputs.importance))
+    torch.testing.assert_close(inputs.solve(wanted @ moments), wanted, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("size", [16, 24, 576, 960, 2048])

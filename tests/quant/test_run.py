@@ -9,11 +9,14 @@ from transformers import AutoModelForImageTextToText
 from edgewise_core.check.builtin import builtin_samples
 from edgewise_core.check.samples import Sample
 from edgewise_core.errors import ModelError
+from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import cache_folder
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_quant import BRIDGE, HEAD, TABLE, Target, calibration, run, saving, transform
+from edgewise_quant.network import Network
+from edgewise_quant.sampler import sampler
 from families import save_family
-from quant_models import EIGHT, FOUR, MNN, XNNPACK, kl, load, quantised, simulated
+from quant_models import EIGHT, FOUR, MNN, XNNPACK, content, kl, load, quantised, simulated
 from tiny_models import save_tiny_model
 from tiny_vision_models import save_llava, save_smolvlm
 
@@ -28,11 +31,6 @@ def tied(tmp_path_factory):
     model.model.norm.weight.uniform_(0.5, 2, generator=torch.Generator().manual_seed(0))
     model.bfloat16().save_pretrained(folder)
     return folder
-
-
-def content(result):
-    matrices = {name: result.matrix(name).values().tobytes() for name in result.grids}
-    return matrices, result.record, {p.name: p.read_bytes() for p in result.folder.iterdir()}
 
 
 def size(result):
@@ -66,7 +64,7 @@ def test_a_transform_that_fails_its_proof_is_left_out(tmp_path, monkeypatch):
             {"values", "inner"}
         ] * 2
         assert kl(load(folder), load(result.folder), IDS) < 1e-6
-    monkeypatch.setattr(transform, "rotate", lambda x, _: 2 * x)
+    monkeypatch.setattr(transform, "rotate", lambda x, _, **__: 2 * x)
     folder = save_family(tmp_path / "llama", "llama")
     with quantised(folder, tmp_path, XNNPACK) as result:
         assert not result.record["transform"]["rotated"]
@@ -130,7 +128,9 @@ def test_an_interrupted_run_goes_on_to_the_same_bytes(tied, tmp_path, monkeypatc
 
 def test_samples_are_drawn_from_the_model(tied):
     model = load(tied)
-    tokens = calibration.continued(model, [[5], [6, 7, 8], list(range(12))], 12, lambda _: None)
+    network = Network(Checkpoint.find(tied), 1)
+    whole = sampler(network.model, network.layers, "cpu")
+    tokens = calibration.continued(whole, [[5], [6, 7, 8], list(range(12))], 12, lambda _: None)
     assert tokens[2].tolist() == list(range(12))
     assert tokens[1, :3].tolist() == [6, 7, 8]
     uniform = torch.rand(3, 12, generator=torch.Generator().manual_seed(0))

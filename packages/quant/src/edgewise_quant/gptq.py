@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgewise_quant import kernels
+from edgewise_quant import factors, kernels
 from edgewise_quant.grid import Floats, Grid, Rounded, stack
 from edgewise_quant.search import find_scales
 
 T = TypeVar("T")
-_BLOCK = 64
+_BLOCK = 32
 _DAMPING = 0.02
 _SHRINK = 0.25
 # Values rounded at a time. It bounds the memory that a large head takes.
@@ -26,30 +26,25 @@ _VALUES = 2**24
 class Inputs:
     """The damped second moments H of [tokens, columns] inputs, each token with its weight."""
 
-    def __init__(self, x: Tensor, weights: Tensor | None = None) -> None:
+    def __init__(self, x: Tensor, weights: Tensor | None = None, *, solves: bool = False) -> None:
         x = x if weights is None else x * weights
         tokens, columns = x.shape
-        squares = torch.linalg.vector_norm(x, dim=0).square()
+        squares = sum(rows.square().sum(0) for rows in x.split(256))
         # Few tokens show correlations that are not there, so H is shrunk toward its diagonal.
         damping = _DAMPING * squares.mean() + _SHRINK * columns / tokens * squares + 1e-20
         self.importance: Floats = (squares + damping).cpu().numpy()
         self.order = squares.argsort(stable=True)
-        x = x.index_select(1, self.order)
-        moments = x.new_zeros(columns, columns)
-        for left in range(0, columns, 512):  # the lower half is enough
-            moments[left:, left : left + 512] = x[:, left:].T @ x[:, left : left + 512]
-        del x
-        moments.diagonal().add_(damping[self.order])
-        self.factor = torch.linalg.cholesky(moments)
+        kind = factors.Dense if solves or columns < 3 * tokens else factors.LowRank
+        self.factor = kind(x.index_select(1, self.order), damping[self.order])
 
     def solve(self, products: Tensor) -> Tensor:
-        """products @ inverse(H)"""
-        solved = torch.cholesky_solve(products.index_select(1, self.order).T, self.factor).T
+        """products @ inverse(H), if `solves` was asked for."""
+        assert isinstance(self.factor, factors.Dense)
+        solved = self.factor.solve(products.index_select(1, self.order))
         return solved.index_select(1, self.order.argsort())
 
     def round(self, weight: Tensor, grid: Grid) -> Rounded:
-        step = max(256, _VALUES // weight.shape[1])
-        return stack([self._round(part, grid) for part in weight.split(step)])
+        return stack([self._round(part, grid) for part in weight.split(rows_at_a_time(weight))])
 
     def _round(self, weight: Tensor, grid: Grid) -> Rounded:
         """The columns with the largest inputs go first, while most others can make up for them."""
@@ -61,17 +56,23 @@ class Inputs:
         errors = weight.T.contiguous().index_select(0, self.order)  # once they are rounded
         codes = np.empty(errors.shape, np.int8)
         low, high = map(np.float32, grid.codes)
-        for left in reversed(range(0, len(errors), _BLOCK)):
-            block = slice(left, left + _BLOCK)
-            factor = self.factor[left:, block] / self.factor.diagonal()[block]
-            pull = factor[_BLOCK:].T @ errors[block.stop :]
-            x, asked, within = (
-                t.contiguous().cpu().numpy() for t in (errors[block], pull, factor[:_BLOCK])
-            )
-            kernels.feed_back(x, asked, within, groups[block], low, high, *by_group, codes[block])
-            errors[block] = torch.from_numpy(x)
+        for own, corner, later_panels in self.factor.panels(errors):
+            sizes, x = corner.diagonal(), errors[own].cpu()
+            factor, pulls = (corner / sizes).cpu(), later_panels.div_(sizes[:, None]).cpu()
+            for left in reversed(range(0, len(x), _BLOCK)):
+                block, later = slice(left, left + _BLOCK), slice(left + _BLOCK, None)
+                pull = pulls[block].addmm_(factor[later, block].T, x[later])
+                arrays = (t.numpy() for t in (x[block], pull, factor[block, block].contiguous()))
+                kernels.feed_back(
+                    *arrays, groups[own][block], low, high, *by_group, codes[own][block]
+                )
+            errors[own] = x
         in_place = torch.from_numpy(codes[self.order.argsort().cpu().numpy()]).T.contiguous()
         return Rounded(grid, in_place.numpy(), scales, zeros if grid.zero else None)
+
+
+def rows_at_a_time(weight: Tensor) -> int:
+    return max(256, _VALUES // int(weight.shape[1]))
 
 
 def in_threads(work: Callable[[Floats], T], values: Floats) -> list[T]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from edgewise_quant.calibration import draw
+from edgewise_quant.gptq import rows_at_a_time
 from edgewise_quant.grid import Grid
 from edgewise_quant.network import Batch, Network
 from edgewise_quant.rounding import nearest
@@ -19,20 +20,19 @@ See = Callable[[str, Any, Tensor, Tensor], None]
 """Gets a matrix's name, its module, its input, and the gradient at its output."""
 
 
-def backward(
+def back_through(
     network: Network,
     batch: Batch,
-    hidden: Tensor,
+    streams: list[Tensor],
     part: Callable[[int], Any],
     at_logits: Callable[[Tensor], Tensor],
     see: See,
     tell: Callable[[], None],
 ) -> Tensor:
-    """Returns the gradient at `hidden`. `at_logits` gives the gradient at the logits from them."""
-    streams = [hidden]
-    for index in range(len(network.layers)):
-        streams.append(batch.run(index, part(index), streams[-1]))
-        tell()
+    """Returns the gradient at the first of `streams`, the inputs of the parts, and empties them.
+
+    `at_logits` gives the gradient at the logits from them.
+    """
     gradient = None
     for index in reversed(range(len(streams))):
         module, calls = part(index), []
@@ -53,6 +53,8 @@ def backward(
         del after
         for (name, linear, x, _), at_output in zip(calls, at_outputs, strict=True):
             see(name, linear, x.flatten(0, -2), at_output.flatten(0, -2))
+        calls.clear()
+        del module, at_outputs, linear  # before the next part is made
         tell()
     return gradient
 
@@ -60,6 +62,7 @@ def backward(
 def losses(
     network: Network,
     batch: Batch,
+    streams: list[Tensor],
     transform: Transform,
     choices: Mapping[str, Sequence[Grid]],
     tell: Callable[[], None],
@@ -70,8 +73,10 @@ def losses(
 
     def at_logits(logits: Tensor) -> Tensor:
         uniform = torch.rand(logits.shape[:-1], generator=torch.Generator().manual_seed(1))
-        drawn = draw(logits, uniform)[..., None]
-        return logits.softmax(-1).scatter_add_(-1, drawn, -torch.ones_like(drawn).float())
+        gradient = logits.softmax(-1)
+        for own, row, numbers in zip(gradient, logits, uniform, strict=True):
+            own[torch.arange(len(own)), draw(row, numbers).cpu()] -= 1
+        return gradient
 
     def add(name: str, grid: Grid, errors: Tensor, gradient: Tensor) -> None:
         loss = float(errors.mul_(gradient).square_().sum()) / 2 / batch.tokens.numel()
@@ -79,16 +84,18 @@ def losses(
 
     def see(name: str, linear: Any, x: Tensor, gradient: Tensor) -> None:
         for grid in choices.get(name, [])[:-1]:
-            rounded = nearest(name, linear.weight, grid, x.square().mean(0).cpu().numpy())
-            errors = torch.from_numpy(rounded.values()).to(x.device).sub_(linear.weight)
-            add(name, grid, x @ errors.T, gradient)
+            importance, step = x.square().mean(0).cpu().numpy(), rows_at_a_time(linear.weight)
+            for rows, at_rows in zip(
+                linear.weight.split(step), gradient.split(step, 1), strict=True
+            ):
+                errors = torch.from_numpy(nearest(name, rows, grid, importance).values())
+                add(name, grid, x @ errors.to(x.device).sub_(rows).T, at_rows)
 
     def part(index: int) -> Any:
         return transform.apply(index, network.part(index))
 
-    hidden = transform.stream(batch.hidden)
-    gradient = backward(network, batch, hidden, part, at_logits, see, tell).flatten(0, -2)
-    rows = hidden.flatten(0, -2)
+    rows = streams[0].flatten(0, -2)
+    gradient = back_through(network, batch, streams, part, at_logits, see, tell).flatten(0, -2)
     for grid in choices.get(TABLE, [])[:-1]:
         errors = torch.from_numpy(nearest(TABLE, rows, grid).values()).to(rows.device) - rows
         add(TABLE, grid, errors, gradient)

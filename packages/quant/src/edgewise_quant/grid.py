@@ -58,12 +58,14 @@ class Rounded:
     zeros: Floats | None
 
     def values(self) -> Floats:
-        columns = self.codes.shape[1]
-        width = self.grid.width(columns)
-        values: Floats = self.codes * self.scales.repeat(width, 1)[:, :columns]
+        (rows, columns), groups = self.codes.shape, self.scales.shape[1]
+        values = np.zeros((rows, groups * self.grid.width(columns)), np.float32)
+        values[:, :columns] = self.codes
+        grouped = values.reshape(rows, groups, self.grid.width(columns))
+        grouped *= self.scales[..., None]
         if self.zeros is not None:
-            values += self.zeros.repeat(width, 1)[:, :columns]
-        return values
+            grouped += self.zeros[..., None]
+        return np.ascontiguousarray(values[:, :columns])
 
     def take(self, rows: slice | NDArray[np.intp]) -> "Rounded":
         zeros = None if self.zeros is None else self.zeros[rows]

@@ -44,11 +44,14 @@ class Batch:
 
 
 class Network:
-    """Part i is layer i. The last part is the tail: the final norm, and the head."""
+    """Part i is layer i. The last part is the tail: the final norm, and the head.
+
+    The source stays on the CPU. Parts and batches are made on `device`.
+    """
 
     def __init__(self, checkpoint: Checkpoint, threads: int) -> None:
-        self.checkpoint = checkpoint
-        source = SourceModel(checkpoint.folder, threads, mapped="matrices")
+        self.checkpoint, self.device = checkpoint, "cpu"
+        source = SourceModel(checkpoint.folder, threads, mapped="all", gpu=False)
         self.model = source.model.requires_grad_(False)
         self.config = self.model.config.get_text_config()
         self.table = self.model.get_input_embeddings()
@@ -103,22 +106,22 @@ class Network:
         """Give back the memory of all that `part` can read again. The whole model is then wrong."""
         for module in [self.layers] if self.tied else [self.layers, self.head]:
             for name, weight in module.named_parameters(self.keys[module]):
-                if weight.device.type == "cpu" and name in self._shards:
+                if name in self._shards:
                     weight.data = weight.new_zeros(()).expand(weight.shape)
 
     def _copy(self, module: Any) -> Any:
         copies: dict[int, Any] = {}
         for name, weight in module.named_parameters(self.keys[module]):
             values = weight.data
-            if weight.device.type == "cpu" and name in self._shards:
+            if name in self._shards:
                 # Opened anew, so that the pages of finished layers do not stay in this process.
                 with safetensors.safe_open(self._shards[name], framework="pt") as file:
                     values = file.get_tensor(name)
-            values = values.to(torch.float32, copy=True)
+            values = values.to(self.device).to(torch.float32, copy=True)
             if not values.sum().isfinite():
                 raise ModelError(f"{name} has NaN or infinite values. Download the model again.")
             copies[id(weight)] = nn.Parameter(values, requires_grad=False)
-        return copy.deepcopy(module, copies)
+        return copy.deepcopy(module, copies).to(self.device)
 
     @functools.cached_property
     def _shards(self) -> dict[str, Any]:
@@ -142,13 +145,13 @@ class Network:
                 raise _Finished
             return (x,) if self._gives_tuples else x
 
-        tokens, _ = tokens.to(self.model.device), self._gives_tuples
+        _ = self._gives_tuples
         try:
             for layer in self.layers:
                 layer.forward = record
             self.model(tokens, use_cache=False)
         except _Finished:
-            return Batch(tokens, hidden[0], arguments)
+            return Batch(tokens, hidden[0].to(self.device), _sent(arguments, self.device))
         finally:
             for layer in self.layers:
                 del layer.forward
@@ -163,15 +166,25 @@ class Network:
             raise _Finished
 
         with self.layers[0].register_forward_hook(note), contextlib.suppress(_Finished):
-            self.model(torch.zeros(1, 2, dtype=torch.long, device=self.model.device))
+            self.model(torch.zeros(1, 2, dtype=torch.long))
         return any(kinds)
 
     def logits(self, scores: Tensor) -> Tensor:
         """From what the head gives."""
         scale = getattr(self.config, "logit_scale", None) or 1
-        scores = scores * (scale / (getattr(self.config, "logits_scaling", None) or 1))
+        scale /= getattr(self.config, "logits_scaling", None) or 1
+        scores = scores if scale == 1 else scores * scale
         cap = getattr(self.config, "final_logit_softcapping", None)
         return (scores / cap).tanh() * cap if cap else scores
+
+
+def _sent(value: Any, device: str) -> Any:
+    """With every tensor in it on `device`."""
+    if isinstance(value, dict):
+        return {key: _sent(item, device) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(_sent(item, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 @contextlib.contextmanager

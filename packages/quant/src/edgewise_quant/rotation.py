@@ -8,19 +8,22 @@ import torch
 from torch import Tensor
 
 
-def rotate(x: Tensor, seed: str) -> Tensor:
-    """x @ R, where R is random signs and then a Kronecker product of two small matrices."""
+def rotate(x: Tensor, seed: str, *, in_place: bool = False) -> Tensor:
+    """x @ R, where R is random signs and then a Kronecker product of two small matrices.
+
+    With `in_place`, x may be overwritten.
+    """
     size = x.shape[-1]
     inner = min(size & -size, 64)
     bits = np.frombuffer(hashlib.shake_128(seed.encode()).digest(size), np.uint8) & 1
     signs = torch.from_numpy(1 - 2 * bits.astype(np.float32)).to(x.device)
     left, right = (_spreader(n).to(x.device) for n in (size // inner, inner))
-    rotated = torch.empty(x.shape, device=x.device)
+    rotated = x if in_place and x.is_contiguous() else torch.empty(x.shape, device=x.device)
     step = max(1, 2**18 // size)  # rows that stay in the processor's cache
     rows = x.reshape(-1, size)
     for part, out in zip(rows.split(step), rotated.view(-1, size).split(step), strict=True):
         blocks = (part * signs).reshape(len(part), -1, inner)
-        torch.matmul(left, blocks @ right, out=out.view(blocks.shape))
+        torch.bmm(left.expand(len(part), -1, -1), blocks @ right, out=out.view(blocks.shape))
     return rotated
 
 

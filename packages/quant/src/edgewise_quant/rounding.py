@@ -18,6 +18,8 @@ from edgewise_quant.transform import sites
 
 # How far a matrix moves toward its least-squares fit. The whole way would overfit.
 _REFIT = 0.6
+# Random directions, which give a token's length within 6% for a small part of the work.
+_DIRECTIONS = 128
 
 
 class _AtHead(Exception):
@@ -54,7 +56,7 @@ class Rounder:
                 source = self.batch.run(index, part, source)
 
         site: _Site | None = None
-        waiting = set(linears)
+        waiting, refits = set(linears), source is not None
 
         def visit(name: str, x: Tensor) -> Tensor | None:
             nonlocal site
@@ -64,7 +66,7 @@ class Rounder:
             linear, writes = linears[name], writers.get(linears[name])
             if site is None or site.given is not x:
                 site = None  # frees its memory first
-                site = _Site(x, self.activations, linear, streams.get(writes or ""))
+                site = _Site(x, self.activations, linear, streams.get(writes or ""), refits)
             if name in waiting:
                 waiting.remove(name)
                 goal = wanted.pop(name, None)
@@ -103,23 +105,26 @@ class _Site:
         activations: int | None,
         linear: Any,
         streams: tuple[Tensor, Tensor | None] | None,
+        refits: bool,
     ) -> None:
         self.given, self.x = given, round_inputs(given, activations).reshape(-1, given.shape[-1])
         self._weights = self._drift = self._mixer = None
         if streams:
             ours, source = streams
             # The next norm divides by this, and a first token's can be a thousand times the rest.
-            self._written = self.x @ linear.weight.T
-            sizes = (ours.flatten(0, -2) + self._written).norm(dim=1, keepdim=True)
+            shape, draws = (len(linear.weight), _DIRECTIONS), torch.Generator().manual_seed(0)
+            onto = torch.randn(shape, generator=draws).to(ours.device)
+            after = ours.flatten(0, -2) @ onto + self.x @ (linear.weight.T @ onto)
+            sizes = after.norm(dim=1, keepdim=True)
             self._weights = sizes.median() / sizes.clamp(min=1e-10)
             self._drift = None if source is None else (source - ours).flatten(0, -2)
-        self.inputs = Inputs(self.x, self._weights)
+        self.inputs = Inputs(self.x, self._weights, solves=refits)
 
     def refit(self, linear: Any, goal: Tensor) -> None:
         """Toward the output that it gives for `goal`, which is the source's input."""
         weight, goal = linear.weight, goal.reshape(self.x.shape)
         if self._drift is not None and self._weights is not None:
-            missing = (goal @ weight.T - self._written + self._drift) * self._weights.square()
+            missing = self._drift.addmm(goal - self.x, weight.T).mul_(self._weights.square())
             weight.add_(self.inputs.solve(missing.T @ self.x), alpha=_REFIT)
             return
         if self._mixer is None:

@@ -23,11 +23,12 @@ from edgewise_core.errors import EdgewiseError, ModelError, Notify, QualityError
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import cache_folder, content_hash, read_json_object, staged
 from edgewise_core.tokenizer_files import load_tokenizer
-from edgewise_quant import calibration, gradients, saving
+from edgewise_quant import calibration, gpu, gradients, saving
 from edgewise_quant.budget import Budget
 from edgewise_quant.grid import Grid
 from edgewise_quant.network import Network, torch_settings
 from edgewise_quant.rounding import Rounder
+from edgewise_quant.sampler import sampler
 from edgewise_quant.stored import Quantised, store
 from edgewise_quant.survey import survey
 from edgewise_quant.target import BRIDGE, TABLE, Matrix, Target
@@ -62,7 +63,7 @@ def quantising(job: Job, scratch: Path) -> Iterator[Quantised]:
     """The result's files last until the block ends. A `full` run keeps them in the cache, where
     they also outlast an interruption."""
     with contextlib.ExitStack() as stack:
-        with torch_settings():
+        with torch_settings(), gpu.guarded():
             run = _Run(job)
             if job.level == "full":
                 work = stack.enter_context(_resumable(run.key(), job.notify))
@@ -83,6 +84,7 @@ class _Run:
         recipe = RECIPES[job.level]
         length = min(recipe.length, job.checkpoint.context_length or recipe.length)
         self.recipe = recipe._replace(length=length)
+        network.device = gpu.choose(network, recipe.rows * length, job.notify)
         tokenizer = load_tokenizer(job.checkpoint.folder)
         self.starts = calibration.starts(tokenizer, job.samples, recipe.rows, length)
         facts = Facts(vocab_size=len(network.table.weight))
@@ -105,6 +107,7 @@ class _Run:
         inputs = [job.checkpoint.revision or job.checkpoint.content_hash, self.starts, self.recipe]
         target = [plan, budget.spare, self.tied, self.rotate, job.target.activations]
         machine = [code, torch.__version__, transformers.__version__, job.threads]
+        machine.append(gpu.name(self.network.device))
         return hashlib.sha256(repr([inputs, target, machine]).encode()).hexdigest()[:32]
 
     def finish(self, work: Path) -> Quantised:
@@ -113,8 +116,8 @@ class _Run:
         # Each step's time, in that of one token's way through the model.
         costs = {
             "sampling": 2 * tokens,
-            "transforming": 2 * probe + 500,
-            "choosing bits": (4 * probe + 1000) * bool(self.budget.open),
+            "transforming": probe + 500,
+            "choosing bits": (3 * probe + 1000) * bool(self.budget.open),
             "rounding": (4 * tokens + 4000) if recipe.refit else (2 * tokens + 2500),
         }
         if resumed := (work / "plan.json").exists():
@@ -164,17 +167,19 @@ class _Run:
     def _plan(self, step: Callable[[str, int], Callable[..., None]]) -> dict[str, Any]:
         network, recipe, layers = self.network, self.recipe, len(self.network.layers)
         tell = step("sampling", recipe.rows * recipe.length)
-        tokens = calibration.continued(network.model, self.starts, recipe.length, tell)
+        whole = sampler(network.model, network.layers, network.device)
+        tokens = calibration.continued(whole, self.starts, recipe.length, tell)
+        del whole
         network.release()
         probe = network.batch(tokens[: recipe.probe[0], : recipe.probe[1]])
         bridged, tell = self.rotate and self.tied, step("transforming", layers)
-        transform = survey(network, probe, rotated=self.rotate, bridged=bridged, tell=tell)
+        transform, streams = survey(network, probe, rotated=self.rotate, bridged=bridged, tell=tell)
         if transform.bridged:
             self.budget.add(self.bridge)
         losses = {}
         if choices := self.budget.open:
-            tell = step("choosing bits", 2 * layers + 1)
-            losses = gradients.losses(network, probe, transform, choices, tell)
+            tell = step("choosing bits", layers + 1)
+            losses = gradients.losses(network, probe, streams, transform, choices, tell)
         grids = self.budget.spend(losses)
         return {
             "tokens": tokens.tolist(),
@@ -182,6 +187,10 @@ class _Run:
             "grids": {name: dataclasses.asdict(grid) for name, grid in grids.items()},
             "size": self.budget.size(grids),
         }
+
+    def _table(self, transform: Transform) -> torch.Tensor:
+        values = self.network.table.weight.to("cpu", torch.float32, copy=True)
+        return transform.stream(values, in_place=True)
 
     def _round(
         self, work: Path, plan: dict[str, Any], grids: dict[str, Grid], tell: Callable[..., None]
@@ -211,7 +220,7 @@ class _Run:
                     safetensors.torch.save_file({k: v.contiguous() for k, v in kept.items()}, path)
             tell()
         tail = transform.apply(layers, network.part(layers))
-        table = tail[-1].weight if self.tied else transform.stream(network.table.weight.float())
+        table = tail[-1].weight if self.tied else self._table(transform)
         saving.save_rest(folder, network, table, tail, tied=self.tied)
         if TABLE in grids:
             rounder.round_blind(TABLE, table)

@@ -9,35 +9,43 @@ from edgewise_quant.network import Batch, Network, watching
 from edgewise_quant.transform import Levels, Transform, choose_levels, sites
 
 _EXACT = 1e-3
+_PROOF_ROWS = 2
 
 
 def survey(
     network: Network, probe: Batch, *, rotated: bool, bridged: bool, tell: Callable[[], None]
-) -> Transform:
-    """A site that fails its proof is left alone, and so is the residual stream."""
+) -> tuple[Transform, list[Tensor]]:
+    """The transform, and the transformed model's residual stream before each part.
+
+    A site that fails its proof is left alone, and so is the residual stream.
+    """
     transform = Transform(rotated, bridged)
-    hidden = probe.hidden
+    proof = network.batch(probe.tokens[:_PROOF_ROWS])
+    hidden, streams = probe.hidden, [transform.stream(probe.hidden)]
     for index in range(len(network.layers)):
-        after, levels = _measure(network, probe, index, hidden)
+        hidden, levels = _measure(network, probe, index, hidden)
+        streams.append(transform.stream(hidden))
         if rotated:  # which evens out the channels of these by itself
             del levels["attention"], levels["mlp"]
 
         def holds(tried: dict[str, Levels]) -> bool:
             transform.levels[index:] = [tried]  # noqa: B023
-            return _holds(network, probe, transform, index, hidden, after)  # noqa: B023
+            before, after = (stream[:_PROOF_ROWS] for stream in streams[-2:])
+            return _holds(network, proof, transform, index, before, after)  # noqa: B023
 
         if not holds(levels):
             alone = {name: value for name, value in levels.items() if holds({name: value})}
             if not (holds(alone) or holds({})):
                 return survey(network, probe, rotated=False, bridged=False, tell=tell)
-        hidden = after
         tell()
     if rotated:
-        last, some = len(network.layers), hidden[:1, :8]
-        before = network.part(last)(some)
-        if not _close(transform.apply(last, network.part(last))(transform.stream(some)), before):
+        tail = network.part(len(network.layers))
+        before = tail(hidden[:1, :8])
+        after = transform.apply(len(network.layers), tail)(streams[-1][:1, :8])
+        del tail
+        if not _close(after, before):
             return survey(network, probe, rotated=False, bridged=False, tell=tell)
-    return transform
+    return transform, streams
 
 
 def _measure(
@@ -59,7 +67,7 @@ def _holds(
     if not (transform.rotated or transform.levels[index]):
         return True
     layer: Any = transform.apply(index, network.part(index))
-    return _close(probe.run(index, layer, transform.stream(before)), transform.stream(after))
+    return _close(probe.run(index, layer, before), after)
 
 
 def _close(got: Tensor, expected: Tensor) -> bool:

@@ -89,7 +89,8 @@ def can_rotate(layers: Any, norm: Any) -> bool:
 def choose_levels(site: Site, squares: Tensor) -> Levels:
     """`squares` are the mean squares of the readers' input. Rounding loses least when each channel
     is as large as its column."""
-    columns = sum(m.weight.square().mean(0) / m.weight.square().mean() for m in site.readers)
+    sums = [reader.weight.square().sum(0) for reader in site.readers]
+    columns = sum(one / one.mean() for one in sums)
     pair = torch.stack([squares, columns])
     if site.heads:
         pair = pair.view(2, site.heads[0], -1, site.heads[1]).mean(2).flatten(1)
@@ -107,9 +108,9 @@ class Transform:
     levels: list[dict[str, Levels]] = field(default_factory=list)
     """For each layer, by site."""
 
-    def stream(self, hidden: Tensor) -> Tensor:
+    def stream(self, hidden: Tensor, *, in_place: bool = False) -> Tensor:
         """The residual stream or the embedding table, as the transformed model has it."""
-        return rotate(hidden, _STREAM) if self.rotated else hidden
+        return rotate(hidden, _STREAM, in_place=in_place) if self.rotated else hidden
 
     def apply(self, index: int, part: Any) -> Any:
         """Change a part of a `Network`, and return it."""
@@ -135,7 +136,7 @@ class Transform:
             bridge = nn.Linear(*[head.in_features] * 2, bias=False, device="meta")
             gain = self.stream(torch.diag(_take_gain(norm)))
             bridge.weight = nn.Parameter(self.stream(gain.T), requires_grad=False)
-            head.weight.data = self.stream(head.weight)
+            head.weight.data = self.stream(head.weight, in_place=True)
             delattr(tail, HEAD)
             tail.add_module(BRIDGE, bridge)
             tail.add_module(HEAD, head)
@@ -146,7 +147,7 @@ class Transform:
     def _read_rotated(self, norm: Any, readers: list[Any]) -> None:
         gain = _take_gain(norm)
         for reader in readers:
-            reader.weight.data = self.stream(reader.weight.mul_(gain))
+            reader.weight.data = self.stream(reader.weight.mul_(gain), in_place=True)
 
     def to_json(self) -> dict[str, Any]:
         smoothing = [
