@@ -61,7 +61,7 @@ class _Weights:
                 rounded = self.quantised.matrix(module).take(rows)
             else:
                 rounded = round_matrix(values.float().numpy(), grid)
-            codes, scales = torch.tensor(rounded.codes), torch.tensor(rounded.scales)
+            codes, scales = map(torch.from_numpy, (rounded.codes, rounded.scales))
             found |= stored(name.removeprefix(prefix), codes, scales, grid.bits)
         return found
 

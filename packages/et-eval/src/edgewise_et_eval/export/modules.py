@@ -4,6 +4,7 @@ The linker finds each weight by its content and puts the real one there, so no t
 Each part's `example` is its inputs for three tokens.
 """
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchao.quantization import IntxUnpackedToInt8Tensor
@@ -22,8 +23,9 @@ def _weight(*shape: int) -> nn.Parameter:
 
 def _codes(rows: int, columns: int, grid: Grid) -> tuple[Tensor, Tensor]:
     low, high = grid.codes
-    codes = torch.randint(low, high + 1, (rows, columns), dtype=torch.int8)
-    return codes, 1 + torch.rand(rows, grid.groups(columns))
+    draws = np.random.default_rng(int(torch.randint(2**31, ())))  # several times as fast as torch's
+    codes = torch.from_numpy(draws.integers(-128, 128, (rows, columns), np.int8) >> 8 - grid.bits)
+    return codes.clamp_(low, high), 1 + torch.rand(rows, grid.groups(columns))
 
 
 def _scaled(values: Tensor, scale: float) -> Tensor:
