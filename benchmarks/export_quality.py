@@ -1,6 +1,7 @@
 """Mean KL of exports from their source, on text that no calibration saw.
 
 Usage: export_quality.py SOURCE MODEL...    It needs wikitext in EDGEWISE_DATA_DIR.
+mnn_awq.py writes upstream's best MNN folder, to be one of the models.
 """
 
 import json
