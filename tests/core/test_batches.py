@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edgewise_core.attention import SlotCache, TreePass
+from edgewise_core.attention import SlotCache
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Facts, Segment
 from edgewise_core.generation.sequence import Request
@@ -55,15 +55,6 @@ def test_attention_is_right_after_any_writes_and_shares(random, window, cap):
             parts = QUERIES[run.tokens], KEYS[run.tokens], sign * VALUES[run.tokens]
             got = run.attend(*parts, 0.5, window, cap)
             np.testing.assert_allclose(got, sign * np.array(want), atol=1e-5)
-
-
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=80))
-def test_a_token_of_a_tree_attends_to_its_ancestors(steps_back):
-    parents, paths = [max(-1, node - back) for node, back in enumerate(steps_back)], []
-    for node, parent in enumerate(parents):
-        paths.append([*(paths[parent] if parent >= 0 else []), node])
-    got = TreePass(parents).attend(*(part[: len(paths)] for part in (QUERIES, KEYS, VALUES)), 0.5)
-    np.testing.assert_allclose(got, [plain_attention(p, None, None) for p in paths], atol=1e-5)
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 2), max_size=3), st.integers(0, 5)), max_size=40))

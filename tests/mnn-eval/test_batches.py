@@ -10,7 +10,8 @@ from edgewise_core.generation.steps import complete, complete_many
 from edgewise_core.probes import probe_tokens
 from edgewise_core.testing import check_engine
 from edgewise_mnn_eval.backend import MnnBackend
-from edgewise_mnn_eval.engine import cut
+from edgewise_mnn_eval.engine import cut, tree
+from edgewise_mnn_eval.files.embeddings import Embeddings
 
 
 @pytest.mark.parametrize("name", ["llama", "int4"])
@@ -36,6 +37,16 @@ def test_with_int8_activations_a_sequence_keeps_its_bits_beside_others(exported)
         return first, engine.forward_many([*others, Segment(0, [8], 3, 1)])[-1].copy()
 
     np.testing.assert_array_equal(run(3), run(4))
+
+
+@pytest.mark.parametrize("name", ["llama", "int4"])
+def test_a_tree_has_the_bits_of_the_whole_graph(exported, name):
+    backend = MnnBackend(exported(name))
+    engine = backend.load(1).engine
+    assert isinstance(engine.graph, cut.CutGraph)
+    whole = tree.Graph(backend.folder, Embeddings(backend.folder, engine.facts.vocab_size), 1)
+    asked = probe_tokens(engine.facts, 90, seed=0), [n // 2 - 1 for n in range(90)], [3, 40, 41, 88]
+    np.testing.assert_array_equal(engine.forward_tree(*asked), whole.tree(*asked))
 
 
 @pytest.mark.parametrize("mode", [9, 10])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from edgewise_core.engine import Segment, tree_layout
+from edgewise_core.engine import Segment
 
 Array = Any
 # A cache grows by this many tokens at a time.
@@ -20,7 +20,6 @@ _QUERIES = 64
 # Fewer tokens are cheaper to copy than to read apart at every step.
 _LEAST_SHARED = 16
 _FEW_ROWS = 5
-_TREE_QUERIES = 32
 
 
 @dataclass(eq=False)
@@ -255,36 +254,6 @@ class Pass:
             mask = np.where((behind >= 0) & (behind < reach), 0, -np.inf).astype(np.float32)
             call.masks[window] = first, self._cache.place(mask)
         return call.masks[window]
-
-
-class TreePass:
-    """A forward pass over a forest, on NumPy. A token has few ancestors, so each run of queries is
-    given only the keys that one of them sees."""
-
-    def __init__(self, parents: Sequence[int]) -> None:
-        mask, self.positions = tree_layout(parents)
-        self._calls = []
-        for first in range(0, len(parents), _TREE_QUERIES):
-            rows = slice(first, first + _TREE_QUERIES)
-            columns = np.flatnonzero((mask[rows] == 0).any(axis=0))
-            self._calls.append((rows, columns, mask[rows, columns].T))
-
-    def attend(self, queries: Array, keys: Array, values: Array, scale: float) -> Array:
-        """As `Pass.attend`."""
-        count, heads, width = keys.shape
-        queries = (queries * scale).reshape(count, heads, -1, width).swapaxes(0, 1)
-        output = np.empty((count, heads, queries.shape[2], values.shape[2]), np.float32)
-        for rows, columns, mask in self._calls:
-            # A column for each query: NumPy is slow to reduce short rows.
-            some = queries[:, rows].reshape(heads, -1, width).swapaxes(1, 2)
-            scores = keys[columns].swapaxes(0, 1) @ some
-            scores += mask.repeat(queries.shape[2], axis=1)
-            scores -= scores.max(axis=1, keepdims=True)
-            np.exp(scores, out=scores)
-            scores /= scores.sum(axis=1, keepdims=True)
-            mixed = scores.swapaxes(1, 2) @ values[columns].swapaxes(0, 1)
-            output[rows] = mixed.reshape(heads, -1, *output.shape[2:]).swapaxes(0, 1)
-        return output.reshape(count, -1, values.shape[2])
 
 
 def _spans(slot: _Slot, end: int) -> list[tuple[_Block, int, int]]:

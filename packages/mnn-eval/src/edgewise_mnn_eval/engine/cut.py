@@ -10,15 +10,15 @@ import MNN.expr
 import numpy as np
 from numpy.typing import NDArray
 
-from edgewise_core.attention import Pass, SlotCache, TreePass
-from edgewise_core.engine import Logits, Segment, tree_layout
+from edgewise_core.attention import Pass, SlotCache
+from edgewise_core.engine import Logits, Segment
 from edgewise_mnn_eval.engine import tree as trees
 from edgewise_mnn_eval.files.embeddings import Embeddings
 from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.graph import stretches
 
-Attend = Callable[[int, list[Any]], Any]
-"""From an Attention op's place among the parts, and its inputs, to its output."""
+Attend = Callable[[list[Any]], Any]
+"""From an Attention op's inputs to its output."""
 # Float32 sums in another order differ by 1e-6 of the largest value, and 8-bit keys by 1e-3 or more.
 _ROUNDING = 1e-4
 
@@ -31,17 +31,18 @@ class CutGraph:
 
     def __init__(self, folder: ModelFolder, embeddings: Embeddings, threads: int) -> None:
         self._output: Any = None  # first, so that it is freed before its module
-        self._embeddings, self._threads = embeddings, threads
+        self._embeddings = embeddings
         self._parts = stretches(folder.file("llm_model"))
         for inputs, outputs in self._parts[1::2]:
             if inputs[3:] != ["attention_mask"] or len(outputs) != 1:
                 raise ValueError
         self._last_use = {name: n for n, part in enumerate(self._parts) for name in part.inputs}
         self._runtime = trees.runtime_manager(folder, threads)
-        self._modules = [trees.load_module(folder, self._runtime, *part) for part in self._parts]
-        self._packed: dict[int, bool] = {}
-        """Whether each Attention op gives its output in MNN's layout for matrices."""
-        self._alike = False
+        self._modules = [trees.load_module(folder, self._runtime, *one) for one in self._parts[::2]]
+        # A module keeps its buffers, so one serves all layers. `causal` shows whether it can.
+        self._attention = trees.load_module(folder, self._runtime, *self._parts[1])
+        self._packed = False
+        """Whether it gives its output in MNN's layout for matrices."""
         self.slots = SlotCache()
 
     def causal(self, tokens: Sequence[int]) -> Logits:
@@ -50,52 +51,45 @@ class CutGraph:
         return self._run(tokens, trees.CAUSAL, every, every, self._native)
 
     def tree(self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]) -> Logits:
+        """With MNN's own attention, and so with the bits of the whole graph."""
+        every, first = range(len(tokens)), len(tokens) - len(rows)
         with trees.flush_denormals():
-            # MNN would score every pair of tokens and then hide most, but it can use many threads.
-            if self._alike and self._threads == 1:
-                run = TreePass(parents)
-                return self._run(tokens, trees.CAUSAL, run.positions, rows, self._ours(run))
-            mask, depths = tree_layout(parents)
-            return self._run(tokens, mask[None, None], depths, rows, self._native)
+            return self._run(*trees.wanted_last(tokens, parents, rows), every, self._native, first)
 
     def many(self, segments: Sequence[Segment]) -> Logits:
-        assert self._alike
+        """It needs `attends_alike` to have run."""
         run = self.slots.begin(segments)
+
+        def attend(inputs: list[Any]) -> Any:
+            mixed = _attend(run, inputs)
+            if self._packed:
+                return MNN.expr.convert(trees.constant(mixed[..., None, None]), MNN.expr.NC4HW4)
+            return trees.constant(mixed[None])
+
         with trees.flush_denormals():
-            return self._run(run.tokens, trees.CAUSAL, run.positions, run.rows, self._ours(run))
+            return self._run(run.tokens, trees.CAUSAL, run.positions, run.rows, attend)
 
     def attends_alike(self, tokens: Sequence[int]) -> bool:
         """Whether our attention gives what MNN's does, in every layer and on the same input.
-        If so, ours is used from then on.
 
         Logits could not tell: int8 activations make much of a difference in the last bit.
         """
         run, verdicts = self.slots.begin([Segment(0, tokens, 0, 0)]), []
 
-        def both(place: int, inputs: list[Any]) -> Any:
-            output = self._native(place, inputs)
-            self._packed[place] = packed = output.data_format == MNN.expr.NC4HW4
+        def both(inputs: list[Any]) -> Any:
+            output = self._native(inputs)
+            self._packed = output.data_format == MNN.expr.NC4HW4
             theirs, ours = _read(output), _attend(run, inputs)
-            shape = (*ours.shape, 1, 1) if packed else (1, *ours.shape)
+            shape = (*ours.shape, 1, 1) if self._packed else (1, *ours.shape)
             error = np.abs(theirs.reshape(ours.shape) - ours).max()
             verdicts.append(theirs.shape == shape and error <= _ROUNDING * np.abs(theirs).max())
             return output
 
         self._run(tokens, trees.CAUSAL, run.positions, [], both)
-        self._alike = all(verdicts)
-        return self._alike
+        return all(verdicts)
 
-    def _ours(self, run: Pass | TreePass) -> Attend:
-        def attend(place: int, inputs: list[Any]) -> Any:
-            mixed = _attend(run, inputs)
-            if self._packed[place]:
-                return MNN.expr.convert(trees.constant(mixed[..., None, None]), MNN.expr.NC4HW4)
-            return trees.constant(mixed[None])
-
-        return attend
-
-    def _native(self, place: int, inputs: list[Any]) -> Any:
-        (output,) = self._modules[place].forward(inputs)
+    def _native(self, inputs: list[Any]) -> Any:
+        (output,) = self._attention.forward(inputs)
         return output
 
     def _run(
@@ -105,26 +99,27 @@ class CutGraph:
         positions: Sequence[int] | NDArray[Any],
         rows: Sequence[int],
         attend: Attend,
+        first: int = 0,
     ) -> Logits:
+        """Only `rows` go past the last attention, and those from `first` on get logits."""
         self._output = None
-        inputs = trees.graph_inputs(self._embeddings(tokens), mask, np.asarray(positions), 0)
+        inputs = trees.graph_inputs(self._embeddings(tokens), mask, np.asarray(positions), first)
         live = dict(zip(trees.INPUTS, inputs, strict=True))
         *body, last = self._parts
         for place, part in enumerate(body):
             inputs = [live[name] for name in part.inputs]
-            outputs = [attend(place, inputs)] if place % 2 else self._modules[place].forward(inputs)
+            outputs = [attend(inputs)] if place % 2 else self._modules[place // 2].forward(inputs)
             live = {name: one for name, one in live.items() if self._last_use[name] > place}
             live.update(zip(part.outputs, outputs, strict=True))
         if not len(rows):
             return np.zeros((0, 0), np.float32)
-        # No token looks at another from here on, so only those that are wanted go on.
         inputs = [
             live[name] if name == "logits_index" else _take(live[name], len(tokens), rows)
             for name in last.inputs
         ]
         # What `read` returns is borrowed from the variable, so that is kept until the next call.
         (self._output,) = self._modules[-1].forward(inputs)
-        logits: Logits = self._output.read().reshape(len(rows), -1)
+        logits: Logits = self._output.read().reshape(len(rows) - first, -1)
         return logits
 
 
@@ -136,7 +131,7 @@ def _read(variable: Any) -> NDArray[np.float32]:
     return np.array(plain.read())
 
 
-def _attend(run: Pass | TreePass, inputs: list[Any]) -> NDArray[np.float32]:
+def _attend(run: Pass, inputs: list[Any]) -> NDArray[np.float32]:
     count, width = len(run.positions), inputs[0].shape[-1]
     queries, keys, values = (_read(one).reshape(count, -1, width) for one in inputs[:3])
     mixed: NDArray[np.float32] = run.attend(queries, keys, values, width**-0.5).reshape(count, -1)

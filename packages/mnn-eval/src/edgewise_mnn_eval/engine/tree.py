@@ -85,6 +85,15 @@ def graph_inputs(
     ]
 
 
+def wanted_last(
+    tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]
+) -> tuple[list[int], NDArray[Any], NDArray[Any]]:
+    """A tree's tokens, mask and positions. The graph gives logits from one index on."""
+    mask, depths = tree_layout(parents)
+    order = [*sorted(set(range(len(tokens))).difference(rows)), *rows]
+    return [tokens[i] for i in order], mask[np.ix_(order, order)][None, None], depths[order]
+
+
 class Graph:
     """A second copy of the model, with no KV cache."""
 
@@ -112,13 +121,8 @@ class Graph:
         return [float(np.abs(output.read()).max()) for output in plain]
 
     def tree(self, tokens: Sequence[int], parents: Sequence[int], rows: Sequence[int]) -> Logits:
-        count = len(tokens)
-        mask, depths = tree_layout(parents)
-        # The graph gives logits from one index on, so the wanted rows go last.
-        order = [*sorted(set(range(count)).difference(rows)), *rows]
-        mask = mask[np.ix_(order, order)][None, None]
         with flush_denormals():
-            return self._run([tokens[i] for i in order], mask, depths[order], count - len(rows))
+            return self._run(*wanted_last(tokens, parents, rows), len(tokens) - len(rows))
 
     def _run(
         self, tokens: Sequence[int], mask: NDArray[Any], positions: NDArray[Any], first_row: int
