@@ -10,13 +10,13 @@ from typing import Any
 from edgewise_core.chat import IMAGE_MARK, ChatTemplate, Message
 from edgewise_core.errors import EdgewiseError, UsageError
 from edgewise_core.system.rows import csv_rows, respelt
-from edgewise_core.system.text import decode, json_values
+from edgewise_core.system.text import decode, json_values, read_stream, read_text
 from edgewise_core.vision.pictures import Picture
 
 _ROLES = ("system", "user", "assistant", "tool")
 _COLUMNS = ("prompt", "id", "system", "n_predict", "images")
 _STARTS_AS_CSV = re.compile(
-    r'\s*([\w "]{0,30}[,;\t])*[ "]*prompt[ "]*([,;\t][\w "]{0,30})*\n', re.IGNORECASE
+    r'\s*+([\w "]{0,30}[,;\t])*[ "]*prompt[ "]*([,;\t][\w "]{0,30})*\n', re.IGNORECASE
 )
 _STARTS_AS_JSON = re.compile(r'\s*\{.*"(prompt|messages)"\s*:', re.IGNORECASE)
 
@@ -93,7 +93,11 @@ def read_prompts(path: Path) -> dict[str, Prompt]:
     """The prompts of a text, JSON Lines or CSV file, by their place. `-` is standard input."""
     piped = str(path) == "-"
     name = "Standard input" if piped else path
-    text = decode(sys.stdin.buffer.read() if piped else path.read_bytes(), name)
+    limit = 64, "Give the prompts in several runs."
+    if piped:
+        text = decode(read_stream(sys.stdin.buffer, name, *limit), name)
+    else:
+        text = read_text(path, *limit)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _STARTS_AS_JSON.match(text):
         values = json_values(text, name)
     elif path.suffix.lower() in (".csv", ".tsv") or _STARTS_AS_CSV.match(text):
@@ -124,7 +128,7 @@ def _sheet(text: str, name: object) -> Iterator[tuple[str, dict[str, Any]]]:
             )
         given = {key: value.strip() for key, value in row.items() if value is not None}
         # pandas writes 3.0 in a column that has empty cells.
-        if (count := given.get("n_predict", "").removesuffix(".0")).isdecimal():
+        if (count := given.get("n_predict", "").removesuffix(".0")).isdecimal() and len(count) < 19:
             given["n_predict"] = int(count)
         yield place, given
 
@@ -137,4 +141,6 @@ def _parse(value: Any) -> Prompt:
     keys = [field.name for field in fields(Prompt)]
     if unknown := [key for key in value if key not in keys]:
         raise UsageError(f"The key {unknown[0]!r} is not one of {', '.join(keys)}.")
+    if type(count := value.get("n_predict")) is float and count.is_integer():
+        value = {**value, "n_predict": int(count)}  # as pandas writes it beside empty cells
     return Prompt(**value)
