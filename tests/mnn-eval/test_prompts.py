@@ -68,6 +68,7 @@ def test_a_template_that_mnn_misreads_is_not_scored(tmp_path):
     [
         ("{{- bos_token }}" + TURNS + THINK, False),
         ("<|im_start|>" + TURNS, False),
+        (TURNS, False),  # as TinyLlama's, which never prints the tokenizer's BOS
         ("{{ bos_token }}{% if tools is not none %}Tools!{% endif %}" + TURNS, False),
         ("{{ bos_token }}" + TURNS.replace("[{{", "{{ bos_token }}[{{"), True),
         ("{{ bos_token }}" + GET, False),
@@ -81,6 +82,7 @@ def test_an_export_sends_the_sources_prompt_with_one_bos(template, plain, export
     folder = export(source, tmp_path / "mnn", bits=16, notify=said.append)
     assert any("a plain one" in line for line in said) == plain
     assert not any("splits" in line for line in said)
+    assert any("never prints" in line for line in said) == (template == TURNS)
 
     def right(chat):
         theirs = AutoTokenizer.from_pretrained(source)

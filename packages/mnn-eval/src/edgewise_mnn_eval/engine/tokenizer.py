@@ -1,6 +1,7 @@
 """MNN's own tokenizer, since that is the one that ships."""
 
 import bisect
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -10,6 +11,9 @@ from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_mnn_eval.engine.chat import app_template
 from edgewise_mnn_eval.files.folder import ModelFolder
 
+TEXT_PREFIX = "plain_text_prefix"
+"""Our key in llm_config.json: the ids that the app puts before plain text. MNN's own prefix would
+go before chats too."""
 _SAMPLE = "The quick brown fox, aged 12, jumps over the lazy dog's back."
 
 
@@ -39,10 +43,16 @@ class MnnTokenizer:
         media = folder.config.get("is_visual") or folder.config.get("is_audio")
         self._unsafe = re.compile("[\0\ud800-\udfff]" + ("|<(img|audio|video)>" if media else ""))
 
-        jinja = folder.config.get("jinja", {})
-        self.bos_id = self._single(jinja.get("bos"), self._prefix)
-        self.eos_id = self._single(jinja.get("eos"), stop)
         self.chat, self.notice = app_template(llm, folder)
+        self._text_prefix: list[int] = []
+        # Without `use_template`, response() itself sends plain text, and adds nothing to it.
+        if self.chat and not self._prefix and folder.config.get("use_template", True):
+            self._text_prefix = folder.config.get(TEXT_PREFIX, [])
+        if self.chat and self._text_prefix:
+            self.chat = dataclasses.replace(self.chat, bos="never")
+        jinja = folder.config.get("jinja", {})
+        self.bos_id = self._single(jinja.get("bos"), self._prefix or self._text_prefix)
+        self.eos_id = self._single(jinja.get("eos"), stop)
         # Unknown ids decode to nothing. A few known ones do too, but never 16 in a row.
         self.vocab_size = bisect.bisect(
             range(2 * model_vocab), False, key=lambda i: not any(map(self._piece, range(i, i + 16)))
@@ -67,7 +77,7 @@ class MnnTokenizer:
                 f"where it stands in {around!r}."
             )
         ids: list[int] = self._llm.tokenizer_encode(text)
-        return ids if special else ids[len(self._prefix) :]
+        return self._text_prefix + ids if special else ids[len(self._prefix) :]
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         pieces = (self._piece(token) for token in ids if special or token not in self._special)

@@ -3,11 +3,20 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from edgewise_core.chat import ChatTemplate, Message
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_mnn_eval.engine.chat import ANSWER, REPLY, SYSTEM, USER, Render, difference
+
+
+def drop_prefix(tokenizer: Path) -> None:
+    """The ids that MNN puts before every text come last on the file's third line."""
+    kind, counts, ids, body = tokenizer.read_bytes().split(b"\n", 3)
+    special, stop, _ = map(int, counts.split())
+    kept = b" ".join(ids.split()[: special + stop])
+    tokenizer.write_bytes(b"\n".join([kind, b"%d %d 0" % (special, stop), kept, body]))
 
 
 def fit_template(llm: Any, source: ChatTemplate, bos: str) -> tuple[dict[str, Any], str | None]:

@@ -28,8 +28,9 @@ from edgewise_core.system.files import content_hash, read_json_object
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_mnn_eval.engine.chat import CHATS
 from edgewise_mnn_eval.engine.llm import MnnEngine
+from edgewise_mnn_eval.engine.tokenizer import TEXT_PREFIX, read_header
 from edgewise_mnn_eval.export import weights
-from edgewise_mnn_eval.export.prompt import fit_template
+from edgewise_mnn_eval.export.prompt import drop_prefix, fit_template
 from edgewise_mnn_eval.export.repairs import repair
 from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.upstream import EXPORT_ARGS
@@ -172,16 +173,24 @@ def _fit_prompt(source: Checkpoint, output: Path) -> list[str]:
     if tokenizer.chat is None:
         return []
     folder = ModelFolder.open(output, {})
-    engine = MnnEngine(folder, 1)
-    prefix = engine.llm.tokenizer_encode("")
+    prefix, notices = read_header(folder)[2], []
     bos = tokenizer.decode(prefix, special=True)
+    if not tokenizer.chat.render(CHATS[0]).startswith(bos):
+        drop_prefix(folder.file("tokenizer_file"))
+        _update(output / "llm_config.json", {TEXT_PREFIX: prefix})
+        notices.append(
+            f"The chat template never prints {bos}, so the folder's tokenizer does not add it. If "
+            f"the app sends plain text, without the template, put the ids {prefix} before it."
+        )
+        bos = ""
+    engine = MnnEngine(folder, 1)
     jinja, notice = fit_template(engine.llm, tokenizer.chat, bos)
+    notices += [notice] if notice else []
     _update(output / "llm_config.json", {"jinja": folder.config.get("jinja", {}) | jinja})
     text = tokenizer.chat.render(CHATS[2]).removeprefix(bos)
     if engine.llm.tokenizer_encode(text) != tokenizer.encode(bos + text, special=False):
-        split = "MNN's tokenizer splits a chat's prompt otherwise than the source's does."
-        return [*filter(None, [notice, split])]
-    return [notice] if notice else []
+        notices.append("MNN's tokenizer splits a chat's prompt otherwise than the source's does.")
+    return notices
 
 
 def _update(path: Path, values: Mapping[str, Any]) -> None:

@@ -49,6 +49,7 @@ _TYPES: dict[str, Any] = {
     "max_position_embeddings": _Count | None,
     "model_type": str,
     "system_prompt": str,
+    "plain_text_prefix": list[_Size],
     "jinja": _Jinja,
 }
 RECORD_TYPES: dict[str, Any] = {
