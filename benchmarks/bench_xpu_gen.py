@@ -2,6 +2,7 @@
 
 Ours is timed through its command. Loading is left out on all sides. The text is wikitext's test
 set, from --data-dir. A rival whose program is not given is left out, and said to be.
+The steps `release` and `latent` time the native engine against the programs in --release instead.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+import xpu_gen_release
 from edgewise_core.system.files import staged
 from edgewise_core.system.hub import model_folder
 from edgewise_core.tokenizer_files import load_tokenizer
@@ -197,7 +199,11 @@ def quality(args, work, models, documents):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="*", default=["speed", "quality"], help="speed, quality")
+    steps = "speed, quality, release, latent"
+    parser.add_argument("steps", nargs="*", default=["speed", "quality"], help=steps)
+    parser.add_argument("--release", type=Path, help="the bin folder of an earlier release")
+    parser.add_argument("--layers", type=int, default=3, help="for latent")
+    parser.add_argument("--depth", type=int, default=4000, help="for latent")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--data-dir", type=Path, default=os.environ.get("EDGEWISE_DATA_DIR"))
     parser.add_argument("--work", type=Path, default=Path("build/bench-xpu-gen"))
@@ -212,10 +218,24 @@ def main():
     if args.data_dir is None:
         parser.error(f"--data-dir or EDGEWISE_DATA_DIR must name a folder with {WIKITEXT}")
     os.environ.update(NO_TELEMETRY)
+    if {"release", "latent"} & {*args.steps} and args.release is None:
+        parser.error("The steps release and latent need --release.")
+    with (args.data_dir / WIKITEXT).open(encoding="utf-8") as lines:
+        pages = [json.loads(line)["page"][:20000] for line in lines]
+
+    def prompt_of(folder):
+        tokenizer = load_tokenizer(folder)
+        return tokenizer.decode(tokenizer.encode("".join(pages[:8]))[: args.prompt_tokens])
+
+    if "release" in args.steps:
+        xpu_gen_release.dense(args, prompt_of)
+    if "latent" in args.steps:
+        xpu_gen_release.latent(args)
+    if not {"speed", "quality"} & {*args.steps}:
+        return
     work, models = prepare(args)
     tokenizer = load_tokenizer(work / "int4")
-    with (args.data_dir / WIKITEXT).open(encoding="utf-8") as lines:
-        documents = [tokenizer.encode(json.loads(line)["page"][:20000]) for line in lines]
+    documents = list(map(tokenizer.encode, pages))
     if "speed" in args.steps:
         speed(args, work, models, tokenizer, documents)
     if "quality" in args.steps:

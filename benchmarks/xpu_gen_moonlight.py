@@ -47,17 +47,17 @@ CONFIG = {
 SCRIPTS = Path(sys.executable).parent
 
 
-def write_checkpoint(folder, layers):
-    folder.mkdir(parents=True)
-    config = CONFIG | {"num_hidden_layers": layers}
+def write_checkpoint(folder, layers, sizes=None, words=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    config = CONFIG | {"num_hidden_layers": layers} | (sizes or {})
     (folder / "config.json").write_text(json.dumps(config))
-    words = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", TEXT_FILES)
+    words = words or model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", TEXT_FILES)
     for name in "tokenizer.json", "tokenizer_config.json":
         shutil.copyfile(words / name, folder / name)
     # Tensors are overlapping cuts of one pool, because drawing 16 billion numbers takes minutes.
     random = np.random.default_rng(0)
     pool = (0.02 * random.standard_normal(2**24 + 1, np.float32)).astype(ml_dtypes.bfloat16)
-    pool = np.tile(pool, 22)
+    pool = np.tile(pool, 3 + config["vocab_size"] * config["hidden_size"] // 2**24)
     shard, count = {}, 0
     for weight in Inventory(parse_config(config)).weights.values():
         for name, rows in weight.parts.items():

@@ -118,6 +118,13 @@ def test_the_planner_is_told_what_a_token_takes(name, bits, converted, engine_na
     assert backend.footprint().per_token == pytest.approx(held, rel=0.1)
 
 
+def test_openvino_leaves_workers_free_to_take_different_cores(converted):
+    runner = (
+        open_model(converted("llama", 4), engine="openvino", device="cpu").load(1).engine.runner
+    )
+    assert runner.compiled.get_property("ENABLE_CPU_PINNING") is False
+
+
 def test_repeats_of_a_prompt_are_sampled_apart(loaded):
     options = Options(sampling=Sampling(temperature=1), ignore_eos=True)
     first, second = loaded("llama", 32).generate_many(["a", "a"], options)

@@ -80,6 +80,8 @@ def compile_model(model: Any, setup: Setup) -> Any:
     if setup.device == "CPU":
         # Otherwise newer processors compute in bfloat16, and others in float32.
         settings |= {"INFERENCE_NUM_THREADS": setup.threads, "INFERENCE_PRECISION_HINT": "f32"}
+        # Every process would pin its threads to the same first cores, and leave the others idle.
+        settings["ENABLE_CPU_PINNING"] = False
     else:
         folder = cache_folder("openvino") / "compiled"
         with contextlib.suppress(OSError):
