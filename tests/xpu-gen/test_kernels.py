@@ -19,6 +19,7 @@ from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight
 from edgewise_xpu_gen.model.rope import Rope
 from edgewise_xpu_gen.native import jit
+from edgewise_xpu_gen.native.processor import vector_path
 from edgewise_xpu_gen.native.runner import NativeRunner
 from edgewise_xpu_gen.weights import layout
 from edgewise_xpu_gen.weights.quantise import quantise
@@ -399,10 +400,27 @@ def test_the_kernel_cache_survives_damage_and_a_place_that_cannot_be_written(tmp
     assert [compile_once(), compile_once()] == [False, False]
 
 
-def test_the_avx2_path():
-    """The kernels' tests again, compiled for a processor without AVX-512."""
-    env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    chosen = "not avx2_path and not batch and not auto"
-    line = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", chosen]
-    done = subprocess.run(line, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-4000:]
+COMPILE_AVX512 = """
+import numba, numpy as np
+from edgewise_xpu_gen.native.instructions import INSTRUCTION, PASS, STAGE
+from edgewise_xpu_gen.native.machine import execute
+arrays = [np.zeros(1, kind) for kind in (INSTRUCTION, STAGE, PASS)] + [np.zeros((2, 1), np.int64)]
+execute.compile(tuple(map(numba.typeof, [*arrays, 0, 0])))
+"""
+
+
+def test_the_other_path(tmp_path):
+    """With AVX-512, these tests run again for AVX2. Without it, its kernels are only compiled:
+    `emulated_avx512.py` says how to run them."""
+    chosen = "not other_path and not batch and not auto"
+    line = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    name, features = "haswell", "+avx2,+fma,+f16c"
+    if vector_path() == "avx2":
+        line, name = ["-c", COMPILE_AVX512], "cascadelake"
+        features += ",+avx512f,+avx512bw,+avx512vnni"
+    env = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, *line], env=os.environ | env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    assert any((tmp_path / "edgewise/kernels").glob("execute-*"))
