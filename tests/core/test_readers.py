@@ -164,6 +164,7 @@ def refused_past(read, path, megabytes):
     [
         (read_sheet, "a.csv", 256),
         (read_samples, "a.txt", 64),
+        (read_prompts, "a.txt", 64),
         (task_yaml.read, "a.yaml", 1),
         (load_tokenizer, "tokenizer.json", 256),
     ],
@@ -207,6 +208,17 @@ def test_too_many_columns_are_refused(tmp_path, name, written):
         read_sheet(tmp_path / name)
 
 
+def test_odd_counts_and_long_runs_of_tabs_in_a_prompts_file(tmp_path):
+    (path := tmp_path / "a").write_text('{"prompt": "Hi", "n_predict": 64.0}')
+    assert [repr(prompt.n_predict) for prompt in read_prompts(path).values()] == ["64"]
+    path.write_text("prompt,n_predict\nHi," + "9" * 5000)
+    with pytest.raises(UsageError, match="line 2: n_predict"):
+        read_prompts(path)
+    path.write_text("\t" * 100_000 + "Hi")
+    with capped(1):
+        assert [prompt.prompt for prompt in read_prompts(path).values()] == ["Hi"]
+
+
 DOUBLING = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
 
 
@@ -233,7 +245,7 @@ def test_yaml_that_is_refused(tmp_path, written, message, way):
     def refuse(notice):
         raise UsageError(notice)
 
-    with capped(2), pytest.raises(UsageError, match=f"bad.yaml.*{message}"):
+    with capped(2), pytest.raises(UsageError, match=f"^(?!.*valid task).*bad.yaml.*{message}"):
         Catalogue([tmp_path] if way == "in a folder" else [], refuse).add_file(path)
 
 

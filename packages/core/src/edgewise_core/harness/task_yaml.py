@@ -33,6 +33,8 @@ def read(path: Path) -> dict[str, Any]:
     try:
         included(path)
         config: dict[str, Any] = load_yaml(path, resolve_func=False)
+    except UsageError:
+        raise
     except (OSError, ValueError, TypeError, LookupError, AttributeError, yaml.YAMLError) as error:
         raise UsageError(f"{path} is not a valid task file: {reason(error)}.") from None
     return config
