@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
+from edgewise_core.system.text import check_nesting, read_bytes
 
 
 def cache_folder(name: str) -> Path:
@@ -67,11 +68,14 @@ def content_hash(paths: Iterable[Path]) -> str:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        data = read_bytes(path, 256, "Check that it is the right file.")
     except OSError as error:
         raise EdgewiseError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise EdgewiseError(f"{path} is not valid JSON: {error}. Mend or restore it.") from error
     if not isinstance(value, dict):
         raise EdgewiseError(f"{path} must hold a JSON object, in braces.")
+    check_nesting(value, path)
     return value
