@@ -131,12 +131,12 @@ def test_an_overflow_is_not_rounded_away(value):
 
 
 @quick
-@given(st.integers(1, 70), WIDTHS)
-def test_embedding_from_8_bits(rows, width):
+@given(st.integers(1, 70), WIDTHS, st.sampled_from([4, 8]))
+def test_embedding_from_codes(rows, width, bits):
     bench = Bench()
     x = bench.normal(rows, width)
-    got = bench.runner(x, lambda ops, x: x, bits=8).run([Segment(0, range(rows), 0, rows)])
-    close(got, layout.values(quantise(x, 8), 8)[:rows, :width])
+    got = bench.runner(x, lambda ops, x: x, bits=bits).run([Segment(0, range(rows), 0, rows)])
+    close(got, layout.values(quantise(x, bits), bits)[:rows, :width])
 
 
 @quick

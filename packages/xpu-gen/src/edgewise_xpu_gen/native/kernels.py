@@ -90,6 +90,11 @@ def embed(op: Record, token: int, out: int) -> None:
     for column in range(op.width):
         if op.bits == 32:
             floats(out)[column] = floats(tile)[column * TILE + lane]
+        elif op.bits == 4:
+            block = tile + column // GROUP * _INT4_BLOCK
+            at = block + SCALE_BYTES + 4 * (column % GROUP // 8 * TILE + lane) + column % 4
+            code = np.int64(simd.load_byte(at)) >> (column & 4) & 15
+            floats(out)[column] = (code - 8.0) * simd.load_half(block + 2 * lane)
         else:
             block = tile + column // GROUP * _INT8_BLOCK
             at = block + SCALE_BYTES + 4 * (column % GROUP // 4 * TILE + lane) + column % 4

@@ -133,7 +133,6 @@ class Program:
 
     def embed(self, table: Weight) -> Rows:
         fields = self._matrix(table)
-        _require(fields["bits"] >= 8, table.name)
         self.vocab_size = table.rows
         out = self._new(fields["width"])
         self._emit(kinds.EMBED, out, out=out, **fields)
