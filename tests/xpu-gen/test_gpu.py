@@ -115,6 +115,15 @@ def test_absurd_logits_are_blamed_on_the_gpu(value, monkeypatch):
     assert "absurdly large" in gpu._trial(value, 0)
 
 
+@pytest.mark.parametrize("cause", ["It gave NaN", "It could not load (Bad size. See f(x). Sorry)"])
+def test_a_gpus_failure_comes_without_advice_about_the_files(cause, monkeypatch):
+    def fail(_):
+        raise ModelError(f"{cause}. Its weights are damaged. Export it again.")
+
+    monkeypatch.setattr(gpu, "_in_worker", fail)
+    assert gpu._trial(0, 0) == f"it failed: {cause}"
+
+
 @pytest.mark.parametrize("name", ["llama", "moonlight"])
 def test_a_gpus_graph_and_padding_change_no_logits(name, converted, monkeypatch):
     def engine():

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -102,7 +103,9 @@ def _trial(on_gpu: Backend, on_cpu: Backend) -> str:
     except WorkerDiedError as death:
         return f"the process that tried it {death}"
     except EdgewiseError as error:
-        return f"it failed: {str(error).rstrip('.')}"
+        # Only the cause, which ends in any parentheses. The advice would blame the model's files.
+        cause = re.split(r"\. (?!.*\))", str(error))[0]
+        return f"it failed: {cause.rstrip('.')}"
     try:
         for row in got:
             check_row(row)
