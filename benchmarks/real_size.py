@@ -109,10 +109,13 @@ def limited(command, limit):
     started, peak = time.perf_counter(), 0
     told = os.environ | {"EDGEWISE_MEMORY_GB": str(limit / GB)}
     process = subprocess.Popen([BIN / command[0], *command[1:]], env=told)
+    family, listed = [], 0
     while process.poll() is None:
-        family, private = [], 0
-        with contextlib.suppress(psutil.Error):
-            family = [first := psutil.Process(process.pid), *first.children(recursive=True)]
+        private = 0
+        if time.perf_counter() > listed + 1:  # a new process is small for longer than this
+            listed = time.perf_counter()
+            with contextlib.suppress(psutil.Error):
+                family = [first := psutil.Process(process.pid), *first.children(recursive=True)]
         for member in family:
             with contextlib.suppress(psutil.Error):
                 memory = member.memory_info()

@@ -29,7 +29,7 @@ class Inputs:
     def __init__(self, x: Tensor, weights: Tensor | None = None, *, solves: bool = False) -> None:
         x = x if weights is None else x * weights
         tokens, columns = x.shape
-        squares = sum(rows.square().sum(0) for rows in x.split(256))
+        squares = torch.stack([rows.square().sum(0) for rows in x.split(256)]).sum(0)
         # Few tokens show correlations that are not there, so H is shrunk toward its diagonal.
         damping = _DAMPING * squares.mean() + _SHRINK * columns / tokens * squares + 1e-20
         self.importance: Floats = (squares + damping).cpu().numpy()
@@ -62,10 +62,9 @@ class Inputs:
             for left in reversed(range(0, len(x), _BLOCK)):
                 block, later = slice(left, left + _BLOCK), slice(left + _BLOCK, None)
                 pull = pulls[block].addmm_(factor[later, block].T, x[later])
-                arrays = (t.numpy() for t in (x[block], pull, factor[block, block].contiguous()))
-                kernels.feed_back(
-                    *arrays, groups[own][block], low, high, *by_group, codes[own][block]
-                )
+                within = factor[block, block].contiguous().numpy()
+                arrays = x[block].numpy(), pull.numpy(), within, groups[own][block]
+                kernels.feed_back(*arrays, low, high, *by_group, codes[own][block])
             errors[own] = x
         in_place = torch.from_numpy(codes[self.order.argsort().cpu().numpy()]).T.contiguous()
         return Rounded(grid, in_place.numpy(), scales, zeros if grid.zero else None)
