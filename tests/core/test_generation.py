@@ -179,7 +179,8 @@ def test_many_prompts_run_at_once_as_far_as_memory_allows(monkeypatch, free, mos
     engine.forward_many = lambda segments: sizes.append(len(segments)) or many(segments)
 
     def extend():
-        engine.facts = Facts(vocab_size=259, batches=True, token_bytes=2**28)
+        engine.facts = Facts(vocab_size=259, batches=True, token_bytes=2**25)
+        return []
 
     speaker = Speaker(engine=engine, tokenizer=ByteTokenizer(), extend=extend, extension=2**28)
     generator = Generator(lambda method, *args: method(speaker, *args), print)

@@ -18,7 +18,7 @@ from edgewise_core.workers.writing import Completion
 from fake_backend import FakeBackend, fake_eval, fake_model
 
 # Room for 300 tokens, so that slots are refilled.
-BATCHES = {"batches": True, "token_bytes": BATCH_BYTES // 300, "max_call": 40}
+BATCHES = {"batches": True, "token_bytes": BATCH_BYTES // 300, "page_tokens": 1, "max_call": 40}
 EXAMPLES = "The same examples stand before each question. "
 
 
@@ -84,3 +84,9 @@ def test_results_say_how_many_ran_at_once_even_after_a_resume(tmp_path):
     runs = [fake_eval(model, *options, *more).results for more in ([], [], ["--no-share"])]
     assert [run["edgewise"]["model"]["batch"] for run in runs] == [8, 8, 1]
     assert runs[0]["samples"] == runs[1]["samples"] == runs[2]["samples"]
+
+
+def test_a_batch_counts_whole_pages():
+    facts = Facts(vocab_size=9, batches=True, token_bytes=BATCH_BYTES // 1024, page_tokens=256)
+    short = [Completion(np.int32([n]), 5, (), Sampling(), 0) for n in range(64)]
+    assert {one.slots for one in plan_batches(short, facts, share=True)} == {4}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from edgewise_core import Options, load
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Segment
 from edgewise_core.generation.sequence import Request
@@ -10,7 +11,7 @@ from edgewise_core.generation.steps import complete, complete_many
 from edgewise_core.probes import probe_tokens
 from edgewise_core.testing import check_engine
 from edgewise_mnn_eval.backend import MnnBackend
-from edgewise_mnn_eval.engine import cut, tree
+from edgewise_mnn_eval.engine import cut, shortcuts, tree
 from edgewise_mnn_eval.files.embeddings import Embeddings
 
 
@@ -50,7 +51,8 @@ def test_a_tree_has_the_bits_of_the_whole_graph(exported, name):
 
 
 @pytest.mark.parametrize("mode", [9, 10])
-def test_a_quantised_cache_is_left_to_mnn(exported, mode):
+def test_a_quantised_cache_is_left_to_mnn(exported, mode, monkeypatch):
+    monkeypatch.setattr(shortcuts, "rewind_is_exact", lambda *_: True)  # it may refuse first
     model = MnnBackend(exported("int4"), settings={"attention_mode": mode}).load(1)
     assert not model.engine.facts.batches
     assert "one by one" in model.notices[0]
@@ -73,3 +75,15 @@ def test_a_graph_that_cannot_be_cut_still_runs_trees(exported, monkeypatch):
     assert (model.engine.facts.batches, model.engine.facts.max_tree) == (False, 384)
     assert "cannot be cut" in model.notices[0]
     check_engine(model.engine, atol=1e-3)
+
+
+def test_many_prompts_load_the_second_copy_and_get_their_own_answers(exported):
+    prompts, options, said = ["One", "The water", "One two"], Options(n_predict=8), []
+    with load(exported("int4"), settings={"memory": "normal"}, threads=1) as model:
+        alone = [model.generate(prompt, options).tokens for prompt in prompts]
+        assert [one.tokens for one in model.generate_many(prompts, options)] == alone
+        assert model.generate(prompts[0], options).tokens == alone[0]
+    with load(exported("gemma3"), notify=said.append) as model:
+        assert not said
+        assert len(list(model.generate_many(prompts, options))) == 3
+    assert "one by one" in said[0]

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from edgewise_core.engine import Segment
+from edgewise_core.engine import Facts, Segment
 
 Array = Any
-# A cache grows by this many tokens at a time.
-_GROWTH = 64
+_PAGE = Facts.page_tokens
 # Queries at a time: their scores stay in the processor's cache, and few of them are masked.
 _QUERIES = 64
 # Fewer tokens are cheaper to copy than to read apart at every step.
@@ -207,7 +206,7 @@ class Pass:
                 if len(parts) == layer:
                     parts.append(new[:, :0])
                 if parts[layer].shape[1] < stop:
-                    parts[layer] = cache.resized(parts[layer], at, stop + -stop % _GROWTH)
+                    parts[layer] = cache.resized(parts[layer], at, stop + -stop % _PAGE)
                 parts[layer][:, at:stop] = new[:, first:end]
 
     def _mix(self, call: _Call, queries: Array, window: int | None, cap: float | None) -> Array:

@@ -40,6 +40,8 @@ class Facts:
     """True for a `BatchEngine`."""
     token_bytes: int = 0
     """What one token takes in a `BatchEngine`'s cache."""
+    page_tokens: int = 32
+    """A slot's cache grows by this many tokens at a time."""
     pictures: bool = False
     """True when negative ids stand for the rows of pictures, as `vision` describes."""
 

@@ -10,12 +10,11 @@ from edgewise_core.check.measure import REPLY_TOKENS, Source, write
 from edgewise_core.check.samples import Sample
 from edgewise_core.errors import ModelError
 from edgewise_core.evaluation.checks import Checks, Finding, other_ids
-from edgewise_core.evaluation.requests import bos_text_of
 from edgewise_core.evaluation.work import Instance, Work
 from edgewise_core.results.schema import Replies, Said
 from edgewise_core.scoring.plan import Query
 from edgewise_core.system.text import to_a_word
-from edgewise_core.tokenizer import Tokenizer
+from edgewise_core.tokenizer import Tokenizer, bos_text_of
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.workers.host import Text
 from edgewise_core.workers.remote import RemoteModel

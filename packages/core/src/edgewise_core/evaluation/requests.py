@@ -12,8 +12,7 @@ from edgewise_core.evaluation.work import Instance, Windows, Work
 from edgewise_core.generation.sampling import Sampling, Streams
 from edgewise_core.harness.visuals import take_pictures
 from edgewise_core.scoring.plan import Ids, Query
-from edgewise_core.tokenizer import Tokenizer
-from edgewise_core.tokenizer import bos_text_of as bos_text_of
+from edgewise_core.tokenizer import Tokenizer, bos_text_of
 from edgewise_core.vision.gallery import MAX_PICTURES, Shown, Slot, encode_shown
 from edgewise_core.workers.host import Description, Text, spell_pictures
 from edgewise_core.workers.remote import RemoteModel

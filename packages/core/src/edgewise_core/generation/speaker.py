@@ -59,8 +59,8 @@ class Speaker:
     rehearse: bool = False
     """A GPU compiles kernels for each new shape, which must not fall inside a reported time."""
     load_seconds: float = 0.0
-    extend: Callable[[], None] | None = None
-    """`Model.extend`, which may let the engine run batches."""
+    extend: Callable[[], Sequence[str]] | None = None
+    """Calls `Model.extend`, which may let the engine run batches, and returns its notices."""
     extension: int = 0
     """The memory that it takes."""
 
@@ -130,7 +130,14 @@ class Speaker:
         yield None
         requests = [one.request for one in asked]
         slots = 1 if any(one.shown for one in asked) else min(slots, len(requests))
-        steps = Steps(self._cursor, self._slots(requests, slots) if slots > 1 else 1)
+        if slots > 1 and self.extend and self.extension + BATCH_BYTES < free_memory():
+            extend, self.extend, self._user = self.extend, None, None
+            self._cursor.held.clear()
+            yield from map(Notice, extend())
+        if slots > 1 and not self.rehearse:  # a GPU's cache is in its own memory
+            longest = max(len(one.prompt) + one.max_new_tokens for one in requests)
+            slots = min(slots, slots_that_fit(self.engine.facts, longest, room=free_memory() // 2))
+        steps = Steps(self._cursor, max(1, slots))
         step = self._turn(steps, asked)
         for result in stream(
             step, requests, slots=steps.slots, tokenizer=self.tokenizer, ordered=True
@@ -138,17 +145,6 @@ class Speaker:
             yield from self._finish(asked[result.index], result)
         if self._user is steps:
             steps.release()
-
-    def _slots(self, requests: Sequence[Request], wanted: int) -> int:
-        """As many of them as the free memory allows."""
-        if self.extend and self.extension + BATCH_BYTES < free_memory():
-            extend, self.extend, self._user = self.extend, None, None
-            self._cursor.held.clear()
-            extend()
-        if self.rehearse:
-            return wanted  # the cache is in the GPU's memory
-        longest = max(len(one.prompt) + one.max_new_tokens for one in requests)
-        return min(wanted, slots_that_fit(self.engine.facts, longest, room=free_memory() // 2))
 
     def _turn(self, steps: Steps, asked: Sequence[_Asked]) -> Callable[..., Logits]:
         def step(jobs: list[Job], new: list[Job]) -> Logits:

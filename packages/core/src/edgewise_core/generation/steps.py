@@ -1,6 +1,7 @@
 """Any engine as the scheduler's step function."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
@@ -135,8 +136,10 @@ def _segment(job: Job, start: int) -> Segment:
 
 def slots_that_fit(facts: Facts, longest: int, shared: int = 0, room: int = BATCH_BYTES) -> int:
     """How many sequences of `longest` tokens, the first `shared` alike, `room` bytes hold."""
-    tokens = room // (facts.token_bytes or 1) - shared
-    return max(1, min(tokens // max(1, longest - shared), facts.max_rows)) if facts.batches else 1
+    page = facts.page_tokens
+    spare = room // (page * facts.token_bytes or 1) - shared // page
+    each = max(1, math.ceil(longest / page) - shared // page)
+    return max(1, min(spare // each, facts.max_rows)) if facts.batches else 1
 
 
 def _passes(segments: Sequence[Segment], most: int | None) -> list[list[Segment]]:

@@ -44,8 +44,13 @@ def _load(backend: Backend, threads: int, started: float) -> Loaded:
     global _speaker
     _speaker = speaker_of(model := loaded.load(backend, threads), started)
     if model.extend and hasattr(backend, "footprint"):
-        _speaker.extend, _speaker.extension = model.extend, backend.footprint().extension
+        _speaker.extend, _speaker.extension = _extend, backend.footprint().extension
     return loaded.describe()
+
+
+def _extend() -> Sequence[str]:
+    told = len(loaded.model.notices)
+    return loaded.extend().notices[told:]
 
 
 def _advance(number: int, dropped: Sequence[int], call: Sequence[Any]) -> tuple[list[Event], bool]:
