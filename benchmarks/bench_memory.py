@@ -133,6 +133,8 @@ def wide_models(folder):
     for command, output in ("mnn-export", mnn), ("et-export", pte):
         if not output.exists():
             run_command([BIN / command, source, "-o", output, "--effort", "none"])
+    for record in mnn / "edgewise.json", pte.with_suffix(".export.json"):
+        record.unlink(missing_ok=True)  # a release refuses those of a later format
     return mnn, pte
 
 
@@ -173,8 +175,8 @@ def main():
     rows = ["reference", "gsm8k", "arc", "wide", "workers"]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--release", type=Path, help="the folder of its commands")
-    parser.add_argument("--mnn", type=Path, help="an MNN folder that records its source")
-    parser.add_argument("--pte", type=Path, help="a file with full logits and a context of 2,048")
+    parser.add_argument("--mnn", type=Path, help="a folder from the release's mnn-export")
+    parser.add_argument("--pte", type=Path, help="a file from the release's et-export")
     parser.add_argument("--models", type=Path, nargs="+", help="for workers; default: those two")
     parser.add_argument("--tokens", type=int, nargs="+", default=[128], help="for workers")
     parser.add_argument("--wide", type=Path, default=cache_folder("benchmarks") / "wide")

@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgewise_core.evaluation.adapter import EdgewiseLM
 from edgewise_core.probes import probe_tokens
 from edgewise_et_eval.backends import open_file
 from edgewise_et_eval.engine.probes import skipping_is_exact
 from edgewise_et_eval.pte import early_end, layout, runtime
+from lm_requests import ask
 
 FIXTURES = Path(__file__).with_name("fixtures")
 PTE = FIXTURES / "format-1" / "model.pte"
@@ -36,6 +38,18 @@ def test_skipping_leaves_the_output_alone_and_later_logits_the_same(threads):
         skipped, engine.forward(tokens[37:], 37, 3), atol=1e-5 * (threads - 1)
     )
     assert PTE.read_bytes() == before
+
+
+def test_forks_give_the_bits_of_one_worker():
+    texts = [(f"{n} words that are said before the answer:", " yes") for n in range(40)]
+
+    def scores(workers):
+        with EdgewiseLM(open_file(PTE), workers=workers, threads=1, fresh=True) as lm:
+            found = ask(lm, "loglikelihood", *texts)
+            assert (lm._remote._forks and lm._remote._forks.obstacle) is None
+            return found
+
+    assert scores(2) == scores(1)
 
 
 def test_an_end_that_comes_too_early_is_caught(monkeypatch):

@@ -22,7 +22,7 @@ from edgewise_et_eval.engine.vocabulary import tokenizer_beside
 if TYPE_CHECKING:
     from edgewise_core.check.inside import Inside
 
-_TORCH_BYTES = 300 * 2**20
+_TORCH_BYTES = 200 * 2**20
 _WORKER_BYTES = 50 * 2**20
 _SETTINGS: Mapping[str, click.ParamType[Any]] = {
     "tokenizer": click.STRING,
@@ -112,7 +112,7 @@ class ProgramBackend:
 
     def memory(self) -> int:
         # Weights stored in a byte each are expanded to four more.
-        return 3 * _TORCH_BYTES + 7 * _size([self.path])
+        return 4 * _TORCH_BYTES + 7 * _size([self.path])
 
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.pre_export.program import load
@@ -145,7 +145,7 @@ class EagerBackend:
         # 16-bit weights become float32, beside the checkpoint and any quantised and expanded copy.
         # Tracing and quantising a graph make further copies.
         traced = any(flag.startswith("--pt2e_quantize") for flag in self.flags)
-        return 3 * _TORCH_BYTES + (14 if traced else 6) * _size(self.files())
+        return 4 * _TORCH_BYTES + (14 if traced else 6) * _size(self.files())
 
     def load(self, threads: int) -> Model:
         from edgewise_et_eval.pre_export.eager import load

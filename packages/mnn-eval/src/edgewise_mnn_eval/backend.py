@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -21,7 +22,8 @@ SMALL_COPY = 768 * 2**20
 _PROCESS_BYTES = 80 * 2**20
 # The activations of the longest call, for each unit of the model's width.
 _CALL_BYTES = 40_000
-_CACHE_SLACK = 1.25
+# MNN copies its cache to lengthen it, and frees no old layer before the call has ended.
+_CACHE_COPIES = 2
 
 
 class MnnBackend:
@@ -52,13 +54,12 @@ class MnnBackend:
 
     def footprint(self) -> Footprint:
         copy, width = self._copy_bytes(), self.folder.config["hidden_size"]
-        # On ARM the cache may be float16, but only a loaded model says so.
-        cache = 4 * cache_values(self.folder.file("llm_model"))
+        cache = self._value_bytes() * cache_values(self.folder.file("llm_model"))
         return Footprint(
             shared=_PROCESS_BYTES + copy * (2 if self._second_copy == "now" else 1),
             extension=copy if self._second_copy == "later" else 0,
             own=2 * LOGITS_BYTES + _CALL_BYTES * width,
-            per_token=int(_CACHE_SLACK * cache),
+            per_token=_CACHE_COPIES * cache,
             forks=self.folder.settings["backend_type"] == "cpu",
         )
 
@@ -66,8 +67,15 @@ class MnnBackend:
         weights = self.folder.file("llm_weight").stat().st_size
         tied = self.folder.tied
         bits = self.folder.record.fields.get("bits", tied.quant_bit if tied else 4)
-        expanded = self.folder.settings["memory"] != "low" or bits == 16
-        return int(weights * (32 / bits if expanded else 1.1))
+        if bits != 16 and self.folder.settings["memory"] == "low":
+            return int(1.1 * weights)
+        # A block's scale and zero add half a bit or a whole one to each stored weight.
+        return int(weights * 8 * self._value_bytes() / min(bits + 0.75, 16))
+
+    def _value_bytes(self) -> int:
+        """Only the oldest ARM processors lack float16."""
+        arm = platform.machine().lower() in ("aarch64", "arm64")
+        return 2 if arm and self.folder.settings["precision"] == "low" else 4
 
     @property
     def _second_copy(self) -> Literal["now", "later", "never"]:

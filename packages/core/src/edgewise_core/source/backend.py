@@ -11,7 +11,7 @@ from edgewise_core.system.memory import Footprint, cache_values
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.vision.gallery import MODEL_TYPES, Gallery
 
-_TORCH_BYTES = 400 * 2**20
+_TORCH_BYTES = 320 * 2**20
 
 
 class SourceBackend:

@@ -150,7 +150,8 @@ class RemoteModel:
         if room:
             crew = room.crew(size, held, *self._asked)
             if self._measured:
-                room.check(size, crew, longest, held, self.whose)
+                if self.local:  # a board's arithmetic, and so its need, may be half of ours
+                    room.check(size, crew, longest, held, self.whose)
                 if longest and (need := crew.private(size, held)) > room.free:
                     self.notify(
                         f"{self.whose} needs about {in_words(need)} of memory, and only "
