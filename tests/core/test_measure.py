@@ -3,14 +3,16 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from edgewise_core.chat import ChatTemplate
 from edgewise_core.check import jobs
 from edgewise_core.check.builtin import builtin_samples
 from edgewise_core.check.lineup import MOST_TEXTS, user_lineup
 from edgewise_core.check.measure import Yardstick
-from edgewise_core.check.samples import Sample, encode
-from edgewise_core.check.user_file import read_samples
+from edgewise_core.check.samples import LONGEST, Sample, encode
+from edgewise_core.check.user_file import MOST_BYTES, read_samples
 from edgewise_core.cursor import Cursor
 from edgewise_core.errors import UsageError
 from edgewise_core.generation.sequence import Request
@@ -22,6 +24,7 @@ from edgewise_core.testing import all_logits
 from edgewise_core.workers import host
 from fake_backend import ByteTokenizer
 from families import save_family
+from fuzzing import capped, damaged_bytes, damaged_json
 from noisy_backend import NoisyBackend
 
 CHAT = [
@@ -188,6 +191,72 @@ def test_errors_name_the_line(tmp_path, line, message):
 def test_files_with_no_text(tmp_path, data, message):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, data, "notes.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "count", "message"),
+    [
+        ("notes.txt", "a", MOST_BYTES + 1, "over 64 MB"),
+        ("notes.txt", "a\n\n", MOST_BYTES // 3, "over 200,000 texts"),
+        ("chats.jsonl", json.dumps({"messages": [CHAT[1]] * 400_000}), 1, "line 1: .* 1,000,000"),
+    ],
+    ids=["bytes", "texts", "turns"],
+)
+def test_a_file_past_a_limit_is_refused_quickly(tmp_path, name, unit, count, message):
+    with capped(seconds=10), pytest.raises(UsageError, match=message):
+        read(tmp_path, unit * count, name)
+
+
+def test_a_long_conversation_is_rendered_only_as_far_as_it_is_scored():
+    turns = [{"role": "user", "content": "word " * 40}, CHAT[2]]
+    short, long = (Sample(place="", kind="chat", messages=turns * count) for count in (30, 2000))
+    with capped():
+        encoded = encode(long, ByteTokenizer())
+    assert encoded.within(LONGEST) == encode(short, ByteTokenizer()).within(LONGEST)
+
+
+WORDS = st.text(st.characters(codec="utf-8"), max_size=30)
+
+
+@given(
+    chats=st.lists(st.lists(WORDS, min_size=1, max_size=4), min_size=1, max_size=4),
+    sharegpt=st.booleans(),
+    escaped=st.booleans(),
+    frame=st.sampled_from([("", "\n", ""), ("\ufeff", "\r\n\r\n", "\r\n"), ("[", ",\n", "]")]),
+)
+def test_every_form_gives_back_the_users_words(tmp_path_factory, chats, sharegpt, escaped, frame):
+    def turns(chat, role, content, *speakers):
+        return [{role: speakers[n % 2], content: words} for n, words in enumerate(chat)]
+
+    wanted = [turns(chat, "role", "content", "user", "assistant") for chat in chats]
+    values = [{"messages": messages} for messages in wanted]
+    if sharegpt:
+        values = [{"conversations": turns(c, "from", "value", "human", "gpt")} for c in chats]
+    text = frame[0] + frame[1].join(json.dumps(v, ensure_ascii=escaped) for v in values) + frame[2]
+    assert [one.messages for one in read(tmp_path_factory.getbasetemp(), text)] == wanted
+
+
+@given(st.data())
+@settings(max_examples=300)
+def test_a_damaged_file_is_read_or_refused_by_its_name(tmp_path_factory, data):
+    call = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    whole = {
+        "system": "Be brief.",
+        "tools": [{"name": "weather"}],
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "Cold?"}]},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"from": "function_call", "value": json.dumps(call)},
+        ],
+    }
+    text = damaged_bytes(data.draw, json.dumps(damaged_json(data.draw, whole)).encode())
+    name = data.draw(st.sampled_from(["chats.jsonl", "chats.txt"]))
+    try:
+        samples = read(tmp_path_factory.getbasetemp(), text, name)
+    except UsageError as error:
+        assert name in str(error)
+    else:
+        assert all(encode(sample, ByteTokenizer()).ids for sample in samples)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2", "gpt2"])

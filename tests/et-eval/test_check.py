@@ -31,6 +31,18 @@ def test_a_damaged_matrix_comes_first_and_the_advice_is_a_command(tmp_path, monk
     assert advised(result, et_export)["output"].name == "model.pte"
 
 
+def test_following_the_advice_lowers_kl(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = save_tiny_model(tmp_path / "source", **GENTLE)
+    path = export(source, tmp_path / "out" / "model.pte", max_length=256, quantize="8da4w")
+    bound = checked(path).kl / 7
+    options = advised(checked(path, max_kl=bound), et_export)
+    better = export(
+        Path(options["model"]), options["output"], max_length=256, quantize=options["quantize"]
+    )
+    assert checked(better, max_kl=bound).passed
+
+
 def test_float32_matrices_are_read_exactly(models):
     model = AutoModelForCausalLM.from_pretrained(models.deep_source)
     wanted = [w.detach().numpy() for n, w in model.named_parameters() if n.endswith("_proj.weight")]

@@ -1,5 +1,6 @@
 """`edgewise check` on xpu-convert's folders."""
 
+import shlex
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,17 @@ def test_a_damaged_matrix_comes_first(tmp_path):
     result = checked(folder, reference=str(source), explain=True)
     assert result.blame[0].name == HURT
     assert_explained(result)
-    gated = checked(folder, reference=str(source), max_kl=result.kl / 1.4)
-    assert advised(gated, xpu_convert)["effort"] == "full"
+
+
+def test_following_the_advice_lowers_kl(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = write(save_family(tmp_path / "source", "llama", **GENTLE), tmp_path / "int4")
+    kl = checked(folder).kl
+    assert advised(checked(folder, max_kl=kl / 1.4), xpu_convert)["effort"] == "full"
+    gated = checked(folder, max_kl=kl / 10)
+    options = advised(gated, xpu_convert)
+    write(options["model"], Path(options["output"]), bits=int(options["bits"]))
+    assert checked(shlex.split(gated.next[1].command)[2], max_kl=kl / 10).passed
 
 
 @pytest.mark.parametrize("family", ["phi4-mini", "gemma3"])

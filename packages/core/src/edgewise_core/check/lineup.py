@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from edgewise_core.check.builtin import builtin_rounds, long_sample
-from edgewise_core.check.samples import Encoded, Sample
+from edgewise_core.check.samples import LONGEST, Encoded, Sample
 
 FIRST_LOOK = 3
 """Rounds that are always scored. Fewer texts give no interval that can be trusted."""
-MOST_TEXTS, MOST_TOKENS, LONGEST = 240, 60_000, 4096
-"""Of a user's file: how many texts are lined up, all their tokens, and one text's."""
+MOST_TEXTS, MOST_TOKENS = 240, 60_000
+"""Of a user's file: how many texts are lined up, and all their tokens."""
 _ROUND = 6
 Encoder = Callable[[Sequence[Sample]], list[Encoded]]
 

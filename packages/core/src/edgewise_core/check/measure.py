@@ -293,13 +293,18 @@ def refuse_if_empty(lineup: Lineup, model: Backend) -> None:
 
 
 class Yardstick:
-    """For exporters: a check's first look, without the long text, or all of `samples`."""
+    """For exporters: a check's first look, with the `long` text or not; or all of `samples`."""
 
     def __init__(
-        self, source: Backend, samples: Sequence[Sample] | None = None, threads: int | None = None
+        self,
+        source: Backend,
+        samples: Sequence[Sample] | None = None,
+        threads: int | None = None,
+        *,
+        long: bool = False,
     ) -> None:
         self._source = Source(in_worker(source, threads, False, silent))
-        self._samples, self._threads = samples, threads
+        self._samples, self._threads, self._long = samples, threads, long
 
     def measure(self, model: Backend) -> Measurement:
         source, remote = self._source, in_worker(model, self._threads, False, silent)
@@ -313,7 +318,7 @@ class Yardstick:
             if self._samples:
                 lineup = user_lineup(source.encode, window, self._samples)
             else:
-                lineup = builtin_lineup(source.encode, window, chats=source.chats, long=False)
+                lineup = builtin_lineup(source.encode, window, chats=source.chats, long=self._long)
                 lineup = dataclasses.replace(lineup, rounds=lineup.rounds[:FIRST_LOOK])
             refuse_if_empty(lineup, model)
             return Trial(source, remote, lineup).measure(len(lineup.rounds))

@@ -11,6 +11,9 @@ from edgewise_core.errors import ModelError, UsageError
 from edgewise_core.evaluation.requests import CHAT_DATE
 from edgewise_core.tokenizer import Tokenizer, spelled_bos
 
+LONGEST = 4096
+"""No more of one text's tokens are scored."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
@@ -85,7 +88,11 @@ def encode(sample: Sample, tokenizer: Tokenizer) -> Encoded:
 
     ids = up_to(len(messages))
     turns = [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]
-    starts = [max(1, len(os.path.commonprefix([ids, up_to(turn)]))) for turn in turns]
+    starts: list[int] = []
+    for turn in turns:  # each costs as much as the text before it
+        starts.append(max(1, len(os.path.commonprefix([ids, up_to(turn)]))))
+        if starts[-1] >= LONGEST:
+            break
     scored: list[int] = []
     for turn, start, limit in zip(turns, starts, [*starts[1:], len(ids)], strict=False):
         # A template may write a turn differently once it is no longer the last, as Qwen3's does.

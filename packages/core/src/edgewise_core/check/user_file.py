@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,9 @@ from edgewise_core.check.samples import Sample
 from edgewise_core.errors import UsageError
 from edgewise_core.system.text import decode, json_values
 
-MOST_BYTES = 64 * 2**20
+MOST_BYTES, MOST_SAMPLES = 64 * 2**20, 200_000
+MOST_CHARACTERS = 1_000_000
+"""Of one conversation, which is tokenised whole."""
 _STARTS_AS_JSON = re.compile(r'[\s\ufeff]*(\[\s*)*\{\s*"')
 # Up to 4,000 characters, which end with a line if they can, or else with a word.
 _PIECE = re.compile(r".{1,4000}\Z|.{2000,3999}\n|.{2000,4000}(?=\s)|.{4000}", re.DOTALL)
@@ -34,21 +38,9 @@ def read_samples(path: Path) -> list[Sample]:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise UsageError(f"{path} is over {MOST_BYTES // 2**20} MB. Give a part of it.")
-    text = decode(data, path)
-    samples = []
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _STARTS_AS_JSON.match(text):
-        for place, value in json_values(text, path):
-            try:
-                sample = _sample(place, value)
-            except UsageError as error:
-                raise UsageError(f"{place}: {error}") from None
-            samples += [sample] if sample.messages else _pieces(place, sample.text)
-    else:
-        line = 1
-        for part in re.split(r"(\n\s*\n)", text):
-            if words := part.replace("\ufeff", "").strip("\n").rstrip():
-                samples += _pieces(f"{path}, line {line}", words)
-            line += part.count("\n")
+    samples = list(itertools.islice(_samples(decode(data, path), path), MOST_SAMPLES + 1))
+    if len(samples) > MOST_SAMPLES:
+        raise UsageError(f"{path} has over {MOST_SAMPLES:,} texts. Give a part of it.")
     if not samples:
         raise UsageError(f"{path} is empty. Give text, or conversations as JSON Lines.")
     # A place names its sample, and a line can hold several.
@@ -58,6 +50,22 @@ def read_samples(path: Path) -> list[Sample]:
         if (count := counts[sample.place]) > 1:
             samples[index] = dataclasses.replace(sample, place=f"{sample.place}, part {count}")
     return samples
+
+
+def _samples(text: str, path: Path) -> Iterator[Sample]:
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _STARTS_AS_JSON.match(text):
+        for place, value in json_values(text, path):
+            try:
+                sample = _sample(place, value)
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from None
+            yield from [sample] if sample.messages else _pieces(place, sample.text)
+        return
+    line, start = 1, 0
+    for gap in re.finditer(r"\n\s*\n|\Z", text):
+        if words := text[start : gap.start()].replace("\ufeff", "").strip("\n").rstrip():
+            yield from _pieces(f"{path}, line {line}", words)
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
 
 
 def _pieces(place: str, text: str) -> list[Sample]:
@@ -74,6 +82,8 @@ def _sample(place: str, value: Any) -> Sample:
     if not turns or not isinstance(turns, list):
         raise UsageError(f"This is neither a conversation nor a text. {_FORMS}")
     messages = [_message(turn) for turn in turns]
+    if sum(len(message["content"]) + 1 for message in messages) > MOST_CHARACTERS:
+        raise UsageError(f"This conversation has over {MOST_CHARACTERS:,} characters. Shorten it.")
     if fields.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": _content(fields["system"])})
     if not any(message["role"] == "user" for message in messages):
