@@ -1,14 +1,16 @@
-"""`edgewise check` against its targets. Usage: bench_check.py SMALL SECOND [LARGE]
+"""`edgewise check` against its targets, on all cores, with nothing cached unless a row says so.
 
-SMALL and SECOND are two exports of SmolLM2-135M-Instruct, and LARGE is one of the 1.7B. Each row
-runs once, on all cores. The gate's rival needs wikitext, from the Hub or EDGEWISE_DATA_DIR.
+SMALL and SECOND are exports of SmolLM2-135M-Instruct. The second should be close to its source,
+since a damaged file has its graph tested too. The gate's rival needs wikitext, from the Hub or
+EDGEWISE_DATA_DIR.
 """
 
+import argparse
 import contextlib
 import json
 import os
+import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -17,7 +19,14 @@ import psutil
 
 from measure import BIN
 
-small, second, *large = sys.argv[1:]
+ROWS = ["first", "second", "explain", "gate", "rival", "more"]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("small")
+parser.add_argument("second")
+parser.add_argument("more", nargs="*", help="exports of any size, each checked from nothing")
+parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+parser.add_argument("--runs", type=int, default=3)
+args = parser.parse_args()
 scratch = tempfile.TemporaryDirectory()
 # The Hub's downloads stay where they are while our own cache is moved.
 cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -35,7 +44,7 @@ def private_mb(process):
 def edgewise(cache, *words, limit=None):
     """Seconds, peak memory and the results; which are None if it was stopped at the `limit`."""
     output = Path(scratch.name, "results.json")
-    env = {**os.environ, "XDG_CACHE_HOME": str(Path(scratch.name, cache))}
+    env = {**os.environ, "XDG_CACHE_HOME": cache}
     with tempfile.TemporaryFile("w+") as log:
         started, peak = time.perf_counter(), 0
         command = [BIN / "edgewise", *words, "-o", output]
@@ -53,32 +62,44 @@ def edgewise(cache, *words, limit=None):
     return time.perf_counter() - started, peak, json.loads(output.read_text())["edgewise"]
 
 
-def row(name, target, cache, *words):
-    seconds, peak, results = edgewise(cache, "check", *words)
-    check = results["check"]
+def empty():
+    return tempfile.mkdtemp(dir=scratch.name)
+
+
+def row(name, target, caches, *words):
+    runs = [edgewise(cache, "check", *words) for cache in caches]
+    times, peaks, results = zip(*runs, strict=True)
+    check, seconds = results[0]["check"], statistics.median(times)
     found = f"{check['grade']}, KL {check['kl']:.3g} on {check['tokens']} tokens"
-    print(f"| {name} | {seconds:.1f} s | {peak:.0f} MB | {target} | {found} |", flush=True)
+    took = f"{seconds:.1f} s ({min(times):.1f}-{max(times):.1f})"
+    print(f"| {name} | {took} | {max(peaks):.0f} MB | {target} | {found} |", flush=True)
     return seconds, check
 
 
-print("| Check | Time | Private memory | Target | Result |")
-_, first = row("135M, nothing cached", "20 s", "a", small)
-row("A second export", "its own pass", "a", second)
-_, explained = row("135M with --explain, nothing cached", "30 s more", "b", small, "--explain")
-assert abs(sum(one["kl"] for one in explained["blame"]) / explained["kl"] - 1) < 0.15
-bound = ["--max-kl", str(first["kl"] / 1.25)]
-seconds, gate = row("A gate 25% away, nothing cached", "", "c", small, *bound)
-assert not gate["passed"]
-if large:
-    row("1.7B, nothing cached", "100 s, 3 GB", "d", large[0])
+def cold():
+    return [empty() for _ in range(args.runs)]
 
-# All of wikitext takes many minutes, so its time is scaled up from the first article's.
-rival = ["eval", small, "-d", "wikitext", "--reference", "--limit", "1", *bound]
-_, _, results = edgewise("e", *rival, limit=90)
-if results:
-    tokens, articles = results["reference"]["wikitext"]["positions"], 62
-    whole = results["seconds"]["score"] * articles
-    print(f"wikitext's first article, of {tokens} tokens, scores in {whole / articles:.0f} s.")
-    print(f"If all {articles} were as long, that is {whole / seconds:.0f} times the gate's time.")
-else:
-    print("wikitext's first article of 62 alone takes over 90 s.")
+
+print("| Check | Time | Private memory | Target | Result |")
+if {"first", "second", "gate", "rival"} & {*args.rows}:
+    _, first = row(args.small, "20 s", used := cold(), args.small)
+    bound = ["--max-kl", str(first["kl"] / 1.25)]
+if "second" in args.rows:
+    row(f"{args.second} after it", "its own pass", used, args.second)
+if "explain" in args.rows:
+    _, explained = row("The first with --explain", "30 s more", cold(), args.small, "--explain")
+    assert abs(sum(one["kl"] for one in explained["blame"]) / explained["kl"] - 1) < 0.15
+if {"gate", "rival"} & {*args.rows}:
+    seconds, gate = row("The first, with a gate 25% away", "", cold(), args.small, *bound)
+    assert not gate["passed"]
+for model in args.more if "more" in args.rows else []:
+    row(model, "20 s at 135M; 100 s and 3 GB at 1.7B", cold(), model)
+if "rival" in args.rows:
+    # All of wikitext takes many minutes, so its time is scaled up from the first article's.
+    rival = ["eval", args.small, "-d", "wikitext", "--reference", "--limit", "1", *bound]
+    if results := edgewise(empty(), *rival, limit=90)[2]:
+        tokens, one = results["reference"]["wikitext"]["positions"], results["seconds"]["score"]
+        print(f"wikitext's first article, of {tokens} tokens, scores in {one:.0f} s.")
+        print(f"If all 62 were as long, that is {62 * one / seconds:.0f} times the gate's time.")
+    else:
+        print("wikitext's first article of 62 alone takes over 90 s.")
