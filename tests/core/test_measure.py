@@ -12,7 +12,7 @@ from edgewise_core.check.builtin import builtin_samples
 from edgewise_core.check.lineup import MOST_TEXTS, user_lineup
 from edgewise_core.check.measure import Yardstick
 from edgewise_core.check.samples import LONGEST, Sample, encode
-from edgewise_core.check.user_file import MOST_BYTES, read_samples
+from edgewise_core.check.user_file import MOST_MB, read_samples
 from edgewise_core.cursor import Cursor
 from edgewise_core.errors import UsageError
 from edgewise_core.generation.sequence import Request
@@ -196,8 +196,8 @@ def test_files_with_no_text(tmp_path, data, message):
 @pytest.mark.parametrize(
     ("name", "unit", "count", "message"),
     [
-        ("notes.txt", "a", MOST_BYTES + 1, "over 64 MB"),
-        ("notes.txt", "a\n\n", MOST_BYTES // 3, "over 200,000 texts"),
+        ("notes.txt", "a", MOST_MB * 2**20 + 1, "over 64 MB"),
+        ("notes.txt", "a\n\n", 2**24, "over 200,000 texts"),
         ("chats.jsonl", json.dumps({"messages": [CHAT[1]] * 400_000}), 1, "line 1: .* 1,000,000"),
     ],
     ids=["bytes", "texts", "turns"],

@@ -11,9 +11,9 @@ from typing import Any
 
 from edgewise_core.check.samples import Sample
 from edgewise_core.errors import UsageError
-from edgewise_core.system.text import decode, json_values
+from edgewise_core.system.text import check_nesting, json_values, read_text
 
-MOST_BYTES, MOST_SAMPLES = 64 * 2**20, 200_000
+MOST_MB, MOST_SAMPLES = 64, 200_000
 MOST_CHARACTERS = 1_000_000
 """Of one conversation, which is tokenised whole."""
 _STARTS_AS_JSON = re.compile(r'[\s\ufeff]*(\[\s*)*\{\s*"')
@@ -34,11 +34,8 @@ _FORMS = 'Write {"messages": [{"role": "user", "content": "..."}]} or {"text": "
 def read_samples(path: Path) -> list[Sample]:
     """From JSON Lines or a JSON list, in OpenAI's or ShareGPT's form; or from plain text, of which
     each paragraph is a sample."""
-    with path.open("rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise UsageError(f"{path} is over {MOST_BYTES // 2**20} MB. Give a part of it.")
-    samples = list(itertools.islice(_samples(decode(data, path), path), MOST_SAMPLES + 1))
+    text = read_text(path, MOST_MB, "Give a part of it.")
+    samples = list(itertools.islice(_samples(text, path), MOST_SAMPLES + 1))
     if len(samples) > MOST_SAMPLES:
         raise UsageError(f"{path} has over {MOST_SAMPLES:,} texts. Give a part of it.")
     if not samples:
@@ -145,6 +142,7 @@ def _objects(value: Any, what: str) -> list[dict[str, Any]]:
         value = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise UsageError(f"The {what} are not valid JSON. Mend them.") from None
+    check_nesting(value, f"In the {what}")
     items = value if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
         raise UsageError(f"The {what} must be objects in braces.")
