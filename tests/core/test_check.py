@@ -228,7 +228,7 @@ def test_advice_climbs_from_the_cheapest_cure(check, spec, options, advice):
 
 def test_a_close_model_is_put_down_to_rounding_without_more_work(check):
     result = check(noise=0.35, bits=4)
-    assert (kinds(result), result.notes) == (["weights"], ())
+    assert (kinds(result), result.notes) == (["weights"], [])
     assert "to 4 bits without calibration" in result.causes[0].text
 
 
