@@ -259,7 +259,10 @@ class Advisor:
         output = str(Path(next(n for n in names if not Path(n).exists()), making.file_name))
         options = making.options[bits or making.bits or 4]
         command = shlex.join([making.exporter, self.source, "-o", output, *options, *more])
-        return [Step(text=text, command=command), Step(text="Then:", command=self._check(output))]
+        then = "Then:"
+        if "--calibration" in more:
+            then = "Then check it. The chats that calibrated it flatter it, so try others too:"
+        return [Step(text=text, command=command), Step(text=then, command=self._check(output))]
 
     def _try(self, change: Change) -> list[Step]:
         command = self._check(self.model, *_set({**self.settings, **change.settings}))

@@ -34,14 +34,14 @@ def _is_plain_mlp(module: Any) -> bool:
 
 
 class SourceModel:
-    """It computes in float32, on CUDA if there is a GPU that holds it. On the CPU, the 16-bit
-    weights that `mapped` names stay in their file and are widened on use."""
+    """It computes in float32, on CUDA if there is a GPU that holds it. On the CPU, if
+    `mapped`, 16-bit weights stay in their file and are widened on use."""
 
     def __init__(
         self,
         folder: Path,
         threads: int,
-        mapped: Literal["none", "matrices", "all"] = "none",
+        mapped: Literal["none", "all"] = "none",
         *,
         gpu: bool = True,
     ) -> None:
@@ -53,7 +53,7 @@ class SourceModel:
         narrow = mapped != "none" and dtype != torch.float32
         model = None
         if narrow and self.device == "cpu" and not self.sees:
-            model = self._load_narrow(dtype, tables=mapped == "all")
+            model = self._load_narrow(dtype)
         self.model = self._load(torch.float32) if model is None else model
 
     def _fits_gpu(self) -> bool:
@@ -85,13 +85,13 @@ class SourceModel:
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
                 layer.register_forward_pre_hook(look)
 
-    def _load_narrow(self, dtype: Any, *, tables: bool) -> Any:
+    def _load_narrow(self, dtype: Any) -> Any:
         """None if it would not compute just what it does in float32."""
         model = self._load(dtype)
         wide = sum(w.numel() for w in model.state_dict().values() if w.dtype == torch.float32)
         if wide < stored_values(self._checkpoint.shards)["F32"]:
             return None
-        widen(model, tables=tables)
+        widen(model)
         return model if stays_wide(model) else None
 
     def _load(self, dtype: Any) -> Any:

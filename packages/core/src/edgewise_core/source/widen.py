@@ -19,11 +19,10 @@ def stored_dtype(shards: Sequence[Path]) -> Any:
     return _NARROW.get(narrow_type(stored_values(shards)) or "", torch.float32)
 
 
-def widen(model: Any, *, tables: bool = False) -> None:
+def widen(model: Any) -> None:
     """Make a transformers model give the logits that it would if it were loaded in float32.
 
-    No gradient passes its 16-bit matrices. With `tables`, its embedding tables stay in 16 bits
-    as well.
+    No gradient passes its 16-bit matrices.
     """
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -31,7 +30,7 @@ def widen(model: Any, *, tables: bool = False) -> None:
                 continue
             if type(module) is torch.nn.Linear and parameter.ndim == 2:
                 module.__class__ = _Linear
-            elif tables and _is_table(module):
+            elif _is_table(module):
                 module.__class__ = _Embedding
             elif parameter.ndim == 3 and hasattr(module, "down_proj"):  # a layer's experts
                 if not module._forward_pre_hooks:
