@@ -1,5 +1,6 @@
-"""Prompts of mixed lengths for the batcher's benchmark: a seeded task over 1 to 8 sentences."""
+"""Prompts for the batcher's benchmark: a seeded task over 1 to 8 sentences, or real questions."""
 
+import json
 import random
 
 MODELS = {"t5": "google/flan-t5-small", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
@@ -37,7 +38,11 @@ _WHAT = [
 _WHEN = ["on Monday", "after the storm", "before anyone woke up", "last winter", "at noon"]
 
 
-def make_prompts(tokenizer, count):
+def make_prompts(tokenizer, count, questions=None):
+    """`questions` is a JSON Lines file with the key `question`, as gsm8k's test.jsonl is."""
+    if questions:
+        lines = questions.read_text(encoding="utf-8").splitlines()[:count]
+        return _encoded(tokenizer, [json.loads(line)["question"] for line in lines])
     rng = random.Random(count)
     texts = []
     for _ in range(count):
@@ -46,6 +51,10 @@ def make_prompts(tokenizer, count):
             for _ in range(rng.randint(1, 8))
         )
         texts.append(rng.choice(_TASKS).format(" ".join(sentences)))
+    return _encoded(tokenizer, texts)
+
+
+def _encoded(tokenizer, texts):
     if not tokenizer.chat_template:
         return tokenizer(texts)["input_ids"]
     chats = [[{"role": "user", "content": text}] for text in texts]

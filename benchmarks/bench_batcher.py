@@ -2,9 +2,11 @@
 
     bench_batcher.py host
     bench_batcher.py t5 --prompts 500 --repeats 1 --sides ours:64 generate:64 ct2:64
+    bench_batcher.py smol --questions gsm8k/main/test.jsonl --prompts 256 --new-tokens 128
 
-A side is NAME:BATCH; name one several times to find its best batch. Every side runs greedy in
-float32 on all cores, in turn in one process, after a warm-up. Loading is not timed.
+A side is NAME:BATCH, and `ours` alone has its default slots. Name a side several times to find its
+best batch. Every side runs greedy in float32 on all cores, in turn in one process, after a warm-up.
+Loading is not timed.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -23,10 +26,10 @@ from edgewise_batcher import batch_inference, hf
 
 # Each side's best batch of those tried, for up to 64 prompts and for more.
 SIDES = {
-    "t5": ("ours:64 generate:48 ct2:48", "ours:128 generate:96 ct2:96"),
+    "t5": ("ours generate:48 ct2:48", "ours generate:96 ct2:96"),
     "smol": (
-        "ours:64 generate:48 generate_batch:48 ct2:24",
-        "ours:128 generate:48 generate_batch:48 ct2:48",
+        "ours generate:48 generate_batch:48 ct2:24",
+        "ours generate:48 generate_batch:48 ct2:48",
     ),
 }
 
@@ -175,20 +178,21 @@ class Sides:
         return [result.sequences_ids[0] for result in results]
 
 
-def bench_model(name, count, wanted, repeats):
+def bench_model(name, count, wanted, args):
     sides = Sides(name, any(side.startswith("ct2") for side in wanted))
-    methods = {
-        side: (getattr(sides, side.split(":")[0]), int(side.split(":")[1])) for side in wanted
-    }
+    methods = {}
+    for side in wanted:
+        method, _, batch = side.partition(":")
+        methods[side] = getattr(sides, method), int(batch) if batch else None
     for method in {method for method, _ in methods.values()}:
         sides.budget = 3
         method(make_prompts(sides.tokenizer, 12), 12)
-    sides.budget = BUDGETS[name]
-    prompts = make_prompts(sides.tokenizer, count)
+    sides.budget = args.new_tokens or BUDGETS[name]
+    prompts = make_prompts(sides.tokenizer, count, args.questions)
     calls = {
         side: functools.partial(method, prompts, batch) for side, (method, batch) in methods.items()
     }
-    outputs = report(f"{name}, {count} prompts", calls, repeats)
+    outputs = report(f"{name}, {count} prompts", calls, args.repeats)
     for label, rows in ("in", prompts), ("out", outputs):
         sizes = list(map(len, rows))
         print(f"Tokens {label}: {min(sizes)} to {max(sizes)}, {sum(sizes)} in all")
@@ -202,6 +206,8 @@ def main():
     parser.add_argument("--prompts", type=int, nargs="+", default=[48, 500])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sides", nargs="+")
+    parser.add_argument("--questions", type=Path, help="JSON Lines with the key `question`")
+    parser.add_argument("--new-tokens", type=int, help="default: 48, and 64 for T5")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -212,7 +218,7 @@ def main():
         else:
             for count in args.prompts:
                 wanted = args.sides or SIDES[part][count > 64].split()
-                bench_model(part, count, wanted, args.repeats)
+                bench_model(part, count, wanted, args)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,9 @@
-"""Tiny models and the reference that the batcher's tests compare with."""
+"""Tiny models and the reference that the batcher's tests compare with.
 
+EDGEWISE_TEST_DEVICE=cuda puts every model on that device.
+"""
+
+import os
 import random
 
 import torch
@@ -7,6 +11,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from tiny_models import VOCAB_SIZE, tiny_model
 
+DEVICE = os.environ.get("EDGEWISE_TEST_DEVICE", "cpu")
 _WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _OVERRIDES = {
     "bloom": {"tie_word_embeddings": False},
@@ -55,14 +60,14 @@ _SEQ2SEQ = {
 
 def build(model_type, **overrides):
     if model_type not in _SEQ2SEQ:
-        return tiny_model(model_type, **{**_OVERRIDES.get(model_type, {}), **overrides})
+        return tiny_model(model_type, **{**_OVERRIDES.get(model_type, {}), **overrides}).to(DEVICE)
     ids = {"pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": 1}
     settings = {"vocab_size": VOCAB_SIZE, "d_model": 64, **ids, **_SEQ2SEQ[model_type], **overrides}
     torch.manual_seed(0)
     model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(model_type, **settings)).eval()
     # With its embeddings for a head, a random model repeats one token.
     model.lm_head.weight = torch.nn.Parameter(torch.randn(VOCAB_SIZE, 64) / 4)
-    return model
+    return model.to(DEVICE)
 
 
 def workload(count=14, seed=0):

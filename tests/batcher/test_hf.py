@@ -1,5 +1,7 @@
 import copy
 import functools
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -8,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from batcher_models import build, reference, workload
+from batcher_models import DEVICE, build, reference, workload
 from edgewise_batcher import Request, Sampling, hf
-from edgewise_batcher.hf import _causal, _t5
+from edgewise_batcher.hf import _causal, _slots, _t5
 from edgewise_batcher.hf._pages import PAGE, PageTable
 from edgewise_batcher.hf._support import PACKED_TYPES
 from edgewise_core.errors import ModelError, UsageError
@@ -40,16 +42,21 @@ def logits_seen(model, prompts, budgets, slots):
     return zip(hf.stream(model, requests, slots=slots, ordered=True), rows, strict=True)
 
 
+def whole_pass(model, prompt, answer):
+    """The logits before each token of `answer`, with no cache."""
+    if model.config.is_encoder_decoder:
+        inputs = {"input_ids": [prompt], "decoder_input_ids": [[0, *answer[:-1]]]}
+    else:
+        inputs = {"input_ids": [prompt + answer[:-1]]}
+    with torch.inference_mode():
+        output = model(**{name: torch.tensor(ids, device=DEVICE) for name, ids in inputs.items()})
+    return output.logits[0, -len(answer) :].float().numpy(force=True)
+
+
 def assert_logits_equal_whole_passes(model, prompts, budgets, slots, atol=1e-3):
     for result, rows in list(logits_seen(model, prompts, budgets, slots)):
-        prompt, earlier = prompts[result.index], result.tokens[:-1]
-        if model.config.is_encoder_decoder:
-            inputs = {"input_ids": [prompt], "decoder_input_ids": [[0, *earlier]]}
-        else:
-            inputs = {"input_ids": [prompt + earlier]}
-        with torch.inference_mode():
-            want = model(**{name: torch.tensor(ids) for name, ids in inputs.items()}).logits
-        np.testing.assert_allclose(rows, want[0, -len(rows) :].float(), atol=atol)
+        want = whole_pass(model, prompts[result.index], result.tokens)
+        np.testing.assert_allclose(rows, want, atol=atol)
 
 
 @pytest.mark.parametrize("model_type", sorted(PACKED_TYPES))
@@ -108,6 +115,72 @@ def test_half_precision_stays_close(dtype, atol):
     assert_logits_equal_whole_passes(build("llama").to(dtype), PROMPTS, BUDGETS, 11, atol)
 
 
+@pytest.mark.parametrize("model_type", sorted(PACKED_TYPES))
+def test_bfloat16_is_as_near_to_float32_as_transformers_is(model_type):
+    narrow = build(model_type).bfloat16()
+    wide = copy.deepcopy(narrow).float()
+    ours, theirs = [], []
+    for result, rows in list(logits_seen(narrow, PROMPTS, BUDGETS, 11)):
+        sequence = PROMPTS[result.index], result.tokens
+        exact = whole_pass(wide, *sequence)
+        ours.extend(abs(rows - exact).mean(1))
+        theirs.extend(abs(whole_pass(narrow, *sequence) - exact).mean(1))
+    assert np.mean(ours) < 1.5 * np.mean(theirs)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gptj", "t5"])
+def test_every_number_of_rows_gets_the_same_logits(model_type):
+    # The CPU's matrix products change at 4, 12, 41 and 257 rows.
+    budgets = [1 + (row < 200) + (row < 41) + (row < 40) + (row < 5) for row in range(260)]
+    model, prompts = shared(model_type), [[row + 3] for row in range(260)]
+    for result, rows in list(logits_seen(model, prompts, budgets, 260))[::13]:
+        want = whole_pass(model, prompts[result.index], result.tokens)
+        np.testing.assert_allclose(rows, want, atol=1e-3)
+    assert tokens(model, prompts[:99], 2)[::9] == reference(model, prompts[:99:9], [2] * 11)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "t5"])
+def test_a_run_frees_its_cache_without_the_garbage_collector(model_type, monkeypatch):
+    tables, begin = [], PageTable.__init__
+    monkeypatch.setattr(PageTable, "__init__", lambda t: tables.append(weakref.ref(t)) or begin(t))
+    gc.disable()
+    try:
+        hf.generate(shared(model_type), PROMPTS, 6)
+        assert tables
+        assert not any(table() for table in tables)
+    finally:
+        gc.enable()
+
+
+def test_a_model_whose_attention_cannot_be_replaced_falls_back(monkeypatch):
+    model = shared("gptj")
+    monkeypatch.setattr(type(model), "is_backend_compatible", lambda self: False)
+    assert "cannot replace" in hf.fallback_reason(model)
+    assert tokens(model, PROMPTS, BUDGETS) == reference(model, PROMPTS, BUDGETS)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "token_bytes"), [("llama", 512), ("qwen3", 1024), ("t5", 512)]
+)
+def test_default_slots_hold_the_longest_requests(monkeypatch, model_type, token_bytes):
+    model = build(model_type).cpu()
+    monkeypatch.setattr(_slots, "_BYTES", 1000 * token_bytes)
+    short, long = Request([5], 1), Request([5] * 4, 6)
+    assert _slots.default_slots(model, [short] * 500 + [long] * 90) == 90 + 50
+    assert _slots.default_slots(model, [short] * 500) == 256
+    assert _slots.default_slots(model, [Request([5], 999)] * 500) == 64
+
+
+def test_more_prompts_than_64_run_at_once_unless_they_are_read_lazily(monkeypatch):
+    sizes, forward = [], torch.nn.Embedding.forward
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda *a: sizes.append(a[1].numel()) or forward(*a)
+    )
+    prompts = [[token] for token in range(3, 103)]
+    assert tokens(shared("llama"), prompts, 1) == tokens(shared("llama"), iter(prompts), 1)
+    assert sizes == [100, 64, 36]
+
+
 def test_large_attention_scores_do_not_overflow_float16():
     model = build("llama")
     for project in model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj:
@@ -156,7 +229,7 @@ def test_a_hook_that_expects_a_row_for_each_sequence_is_honoured():
     ],
 )
 def test_real_models_equal_generate(loader, name):
-    model = loader.from_pretrained(name, dtype=torch.float32)
+    model = loader.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     tokenizer = AutoTokenizer.from_pretrained(name)
     texts = [
         template.format(thing)

@@ -6,6 +6,7 @@ from itertools import repeat
 from typing import Any
 
 from edgewise_batcher.hf._settings import Settings
+from edgewise_batcher.hf._slots import FEWEST, default_slots
 from edgewise_batcher.hf._support import fallback_reason
 from edgewise_core.errors import UsageError, require
 from edgewise_core.generation import scheduler
@@ -16,14 +17,12 @@ from edgewise_core.tokenizer import Tokenizer
 
 __all__ = ["fallback_reason", "generate", "stream"]
 
-_SLOTS = 64
-
 
 def generate(
     model: Any,
     prompts: Iterable[Any],
     max_new_tokens: int | Sequence[int] = 128,
-    slots: int = _SLOTS,
+    slots: int | None = None,
     *,
     stop_ids: int | Iterable[int] | None = None,
     stop_strings: Sequence[str] = (),
@@ -35,7 +34,8 @@ def generate(
 
     Without `sampling` the tokens are those of `model.generate(do_sample=False)`. `stop_ids`
     replaces the model's EOS ids. `plain` ignores the penalties and other rules in the model's
-    generation_config. An exception in the run carries the results so far as `error.finished`.
+    generation_config. `slots` is 64 by default, or more if memory holds a list's longest requests.
+    An exception in the run carries the results so far as `error.finished`.
     """
     given = as_array(max_new_tokens).tolist()
     if isinstance(given, list):
@@ -65,7 +65,7 @@ def stream(
     model: Any,
     requests: Iterable[Request],
     *,
-    slots: int = _SLOTS,
+    slots: int = FEWEST,
     tokenizer: Tokenizer | None = None,
     ordered: bool = False,
     plain: bool = False,
@@ -77,18 +77,20 @@ def stream(
 
 
 def _results(
-    settings: Settings, requests: Iterable[Request], slots: int, tokenizer: Tokenizer | None
+    settings: Settings, requests: Iterable[Request], slots: int | None, tokenizer: Tokenizer | None
 ) -> Iterator[Result]:
     require("torch", "transformers", package="batcher", extra="hf")
     from edgewise_batcher.hf import _causal, _fallback, _t5
 
-    model, slots = settings.model, whole_number("slots", slots, 1)
-    requests = settings.with_rules(requests)
-    if fallback_reason(model):
+    model, packed = settings.model, not fallback_reason(settings.model)
+    if slots is None:
+        slots = default_slots(model, requests) if packed and isinstance(requests, list) else FEWEST
+    slots, requests = whole_number("slots", slots, 1), settings.with_rules(requests)
+    if not packed:
         return _fallback.stream(settings, requests, slots, tokenizer)
-    step: scheduler.Step = (
-        _t5.T5Step(model, settings.start_id)
-        if model.config.is_encoder_decoder
-        else _causal.CausalStep(model)
-    )
+    step: scheduler.Step
+    if model.config.is_encoder_decoder:
+        step = _t5.T5Step(model, settings.start_id)
+    else:
+        step = _causal.CausalStep(model)
     return scheduler.stream(step, requests, slots=slots, tokenizer=tokenizer)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ class CausalStep:
         self._model.config._attn_implementation = _ATTENTION
         self._device = model.device
         self._table = PageTable()
-        self._caches: dict[int, LayerCache] = defaultdict(lambda: LayerCache(self._table))
+        # No lambda over self: a cycle would keep the cache's memory after the run.
+        self._caches: dict[int, LayerCache] = defaultdict(partial(LayerCache, self._table))
 
     def __call__(self, jobs: list[Job], new: list[Job]) -> Any:
         chosen: dict[Job, Any] = {}

@@ -34,6 +34,8 @@ def fallback_reason(model: Any) -> str | None:
         return f"the {config.model_type} architecture is not tested on the packed path"
     if not type(model).__module__.startswith("transformers.models."):
         return f"{type(model).__name__} is not transformers' own class"
+    if not (config.is_encoder_decoder or model.is_backend_compatible()):
+        return f"this transformers cannot replace the attention of {type(model).__name__}"
     if rope_follows_length(config):
         return "its RoPE frequencies depend on the length of the sequence"
     if getattr(config, "use_bidirectional_attention", False) or not getattr(

@@ -12,7 +12,8 @@ from edgewise_core.generation.inputs import as_array
 from edgewise_core.logits import check_row
 
 _BLOCK = 32
-_FEW_ROWS, _DOZENS_OF_ROWS = range(4, 12), range(12, 129)
+_FEW_ROWS, _DOZENS_OF_ROWS = range(4, 12), range(12, 257)
+_MOST_ROWS_BY_BLOCKS = 40
 _RMS_NORMS = ("LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "T5LayerNorm")
 
 _Forward = Callable[[Tensor], Tensor]
@@ -81,7 +82,11 @@ def _blocked_linear(weight: Tensor, bias: Tensor | None) -> _Forward:
             y = torch.bmm(x.contiguous().expand(count, rows, inputs), turned)
             y = y.transpose(0, 1).reshape(*shape[:-1], outputs)
         elif rows in _DOZENS_OF_ROWS:
-            y = torch.bmm(blocks, x.mT.contiguous().expand(count, inputs, rows))
+            features = x.mT.contiguous().view(inputs, rows)
+            if rows <= _MOST_ROWS_BY_BLOCKS:
+                y = torch.bmm(blocks, features.expand(count, inputs, rows))
+            else:
+                y = weight @ features  # threads share out the weight, and each packs only its part
             y = y.as_strided((*shape[:-1], outputs), (rows * outputs, 1, rows)[-len(shape) :])
         else:
             return nn.functional.linear(x, weight, bias)

@@ -1,0 +1,30 @@
+"""How many sequences run at once when the caller does not say."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+from edgewise_core.generation.sequence import Request
+
+FEWEST = 64
+_MOST = 256
+_BYTES = 2 * 2**30
+
+
+def default_slots(model: Any, requests: Iterable[Request]) -> int:
+    """Every step reads all the weights, so as many as fit, even if they are the longest."""
+    if model.device.type != "cpu":
+        return FEWEST
+    tokens = _BYTES // _token_bytes(model)
+    sizes = sorted((len(r.prompt) + r.max_new_tokens for r in requests), reverse=True)
+    return max(FEWEST, sum(total <= tokens for total in accumulate(sizes[:_MOST])))
+
+
+def _token_bytes(model: Any) -> int:
+    config = model.config
+    heads = config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    layers = config.num_decoder_layers if config.is_encoder_decoder else config.num_hidden_layers
+    # Keys may be kept in float32.
+    width = (getattr(config, "num_key_value_heads", None) or heads) * dim
+    return int(layers * width * (4 + model.dtype.itemsize))
