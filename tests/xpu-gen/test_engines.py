@@ -108,7 +108,7 @@ def test_a_batch_gives_each_prompt_its_own_tokens(name, sampling, loaded):
 
 def test_the_native_engine_caches_only_the_latents(converted):
     facts = load(converted("deepseek-latent", 4), engine="native").engine.facts
-    assert facts.token_bytes == 3 * ((64 + 32) * 2 + 12)
+    assert (facts.token_bytes, facts.page_tokens) == (3 * ((64 + 32) * 2 + 12), 256)
 
 
 @pytest.mark.parametrize(("name", "bits"), [("deepseek-latent", 4), ("deepseek-latent", 32)])

@@ -39,6 +39,7 @@ class SlotEngine:
             rewind=True,
             batches=True,
             token_bytes=runner.token_bytes,
+            page_tokens=runner.pages.size,
         )
         self._switch = config.rope_switch
         self._held: dict[int, list[int]] = {}
