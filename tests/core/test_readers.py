@@ -20,6 +20,7 @@ from edgewise_core.harness import task_yaml
 from edgewise_core.harness.catalogue import Catalogue, files_of
 from edgewise_core.results import compare, gate
 from edgewise_core.system import rows, text
+from edgewise_core.system.files import read_json_object
 from edgewise_core.tokenizer_files import load_tokenizer
 from fuzzing import capped, damaged_bytes, damaged_json
 from tiny_models import CHAT_TEMPLATE, tiny_tokenizer
@@ -165,6 +166,7 @@ def refused_past(read, path, megabytes):
         (read_sheet, "a.csv", 256),
         (read_samples, "a.txt", 64),
         (read_prompts, "a.txt", 64),
+        (read_json_object, "config.json", 256),
         (task_yaml.read, "a.yaml", 1),
         (load_tokenizer, "tokenizer.json", 256),
     ],
@@ -187,6 +189,13 @@ def test_deep_json_lines_are_refused(tmp_path, read, depth):
     (path := tmp_path / "a.jsonl").write_text(f'\n{{"id": {nested(depth)}}}')
     with capped(1), pytest.raises(UsageError, match=r"line 2: .* too deeply; the limit is 32"):
         read(path)
+
+
+@pytest.mark.parametrize("depth", [32, 500, 100_000])
+def test_a_deep_config_or_results_file_is_refused(tmp_path, depth):
+    (path := tmp_path / "a.json").write_text(f'{{"id": {nested(depth)}}}')
+    with capped(1), pytest.raises(EdgewiseError, match=r"a.json.*(too deeply|recursion depth)"):
+        read_json_object(path)
 
 
 def test_json_at_the_limit_of_nesting_is_read(tmp_path):
