@@ -19,7 +19,8 @@ class Head:
     def __init__(self, linear: Any, turn: Tensor) -> None:
         """The export's transform multiplies the rows of the source's `linear` by `turn`."""
         self._weight, self._bias, self._turn = linear.weight, linear.bias, turn
-        self.stored = Stored(*self._weight.shape, lambda rows: (self._own(rows) @ turn).numpy())
+        count, width = self._weight.shape
+        self.stored = Stored(count, width, lambda rows: (self._own(rows) @ turn).numpy())
         """The source's, transformed."""
         self.file: Stored | None = None
         """None takes the source's for it."""

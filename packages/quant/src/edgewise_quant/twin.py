@@ -109,7 +109,7 @@ class _Run:
         self._network, texts = parts.network, question.texts
         groups = _groups([text.scored[-1] for text in texts])
         self._batches: list[Batch] = []
-        starts, done = {}, 0
+        starts, done = dict[int, int](), 0
         for group in groups:
             length = texts[group[0]].scored[-1]
             ids = [[*texts[n].ids, *[0] * length][:length] for n in group]
