@@ -73,6 +73,8 @@ def test_calibrated_codes_are_the_ones_that_run(name, tmp_path, monkeypatch):
     assert "quantisation" in Record.read(out).fields
     if name == "llama":
         assert "bridge.weight" in manifest["weights"] and size(out) <= most * 1e6
+    if name == "gemma3":
+        assert manifest["weights"]["model.embed_tokens.weight"][1] == 4
     floats = {"cache_precision": "f32", "activation_group": 0}
     got = all_logits(
         open_model(out, engine="openvino", device="cpu", **floats).load(1).engine, TOKENS

@@ -83,9 +83,10 @@ def _target(source: Checkpoint, tensors: Tensors, bits: int) -> Target:
     }
 
     def grids(matrix: Matrix) -> list[Grid]:
-        if matrix.name in (TABLE, HEAD, BRIDGE):
+        if matrix.name in (TABLE, BRIDGE):
             return [GRIDS[8]]
-        return [GRIDS[n] for n in GRIDS if n >= bits] if matrix.name in weights else []
+        known = matrix.name == HEAD or matrix.name in weights
+        return [GRIDS[n] for n in GRIDS if n >= bits] if known else []
 
     def usual(matrix: Matrix) -> Grid:
         return GRIDS[usual_bits(weights[matrix.name], bits) if matrix.name in weights else 8]
@@ -115,8 +116,10 @@ def _has_transformers() -> bool:
 
 def _reference(source: Checkpoint, scratch: Path, threads: int) -> Backend | None:
     """transformers, which proves our architecture too; or else our own unquantised engine."""
-    if _has_transformers() and (backend := SourceBackend(source)).memory() < free_memory():
-        return backend
+    if _has_transformers():
+        backend = SourceBackend(source)
+        if backend.memory() - backend.footprint().mapped < free_memory():
+            return backend
     size = converted_size(source, 32)
     try:
         resources.check_memory(size, free_memory())
