@@ -15,7 +15,6 @@ import os
 import statistics
 import sys
 import tempfile
-from os.path import commonprefix
 from pathlib import Path
 
 import numpy as np
@@ -83,13 +82,10 @@ def same_comparison(*runs):
             assert np.isclose(metric["reference"], theirs[task]["metrics"][name]["reference"], 1e-4)
 
 
-def same_beginnings(*runs):
-    """A text parts from the other at its first close choice, so the work is printed too."""
-    pairs = list(zip(*(answers(run, "gsm8k") for run in runs), strict=True))
-    tokens = [run.results["edgewise"]["tokens"]["run"] for run in runs]
-    same = sum(a == b for a, b in pairs)
-    print(f"{same} of {len(pairs)} texts are the same; tokens run: {tokens}", file=sys.stderr)
-    assert statistics.median(len(commonprefix(pair)) for pair in pairs) >= 20, pairs
+def same_texts(*runs):
+    ours, theirs = (answers(run, "gsm8k") for run in runs)
+    assert any(ours)
+    assert ours == theirs, (ours, theirs)
 
 
 def row(name, ours, rival, agree, repeats):
@@ -199,7 +195,7 @@ def main():
         against_release(args.mnn, f"-d edgewise_quick --reference{limit}", same_comparison)
     if "gsm8k" in args.rows:
         words = f"-d gsm8k --num-fewshot 5 --limit {args.limit or 8}"
-        against_release(args.pte, words, same_beginnings)
+        against_release(args.pte, words, same_texts)
     if "arc" in args.rows:
         pte, words = args.pte.absolute(), f"--tasks arc_challenge --limit {args.limit or 200}"
         sides = evaluation(BIN, pte, f"{words} --max-length 1023"), eval_llama(pte, words)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from edgewise_core.cursor import Cursor
 from edgewise_core.evaluation.adapter import EdgewiseLM
 from edgewise_core.probes import probe_tokens
 from edgewise_et_eval.backends import open_file
@@ -38,6 +39,15 @@ def test_skipping_leaves_the_output_alone_and_later_logits_the_same(threads):
         skipped, engine.forward(tokens[37:], 37, 3), atol=1e-5 * (threads - 1)
     )
     assert PTE.read_bytes() == before
+
+
+def test_a_prompt_ends_in_the_same_bits_with_and_without_skipping():
+    engine = open_file(PTE).load(1).engine
+    engine.amend(max_call=16)
+    tokens = probe_tokens(engine.facts, 47, seed=2)
+    skipped = Cursor(engine).last_row(tokens, 0).copy()
+    engine.without_logits = None
+    np.testing.assert_array_equal(skipped, Cursor(engine).last_row(tokens, 0))
 
 
 def test_forks_give_the_bits_of_one_worker():

@@ -44,11 +44,8 @@ def test_a_large_second_copy_waits_until_it_is_asked_for(monkeypatch):
         assert remote.description.facts == MnnBackend(TINY).load(1).engine.facts
 
 
-def test_the_cache_is_read_from_the_graph(exported, tmp_path):
-    from tiny_models import tiny_model
-
-    config = tiny_model("llama").config
-    layer = 2 * config.num_key_value_heads * config.head_dim
-    assert cache_values(exported("llama") / "llm.mnn") == config.num_hidden_layers * layer
+def test_the_cache_is_read_from_the_graph(tmp_path):
+    layers, heads, width = 2, 2, 16
+    assert cache_values(TINY / "llm.mnn") == 2 * layers * heads * width
     (tmp_path / "cut").write_bytes((TINY / "llm.mnn").read_bytes()[:99])
     assert cache_values(tmp_path / "cut") == 0

@@ -69,7 +69,7 @@ class PteBackend:
         weights = _size([self.path, *filter(None, [self.ptd])])
         return Footprint(
             shared=_TORCH_BYTES + copies * (weights + sizes.planned),
-            own=_WORKER_BYTES + 2 * 72 * sizes.row,
+            own=_WORKER_BYTES + 2 * 64 * sizes.row,
             per_token=sizes.per_token,
             reserved=True,
             forks=True,

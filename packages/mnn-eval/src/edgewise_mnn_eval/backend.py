@@ -55,10 +55,13 @@ class MnnBackend:
     def footprint(self) -> Footprint:
         copy, width = self._copy_bytes(), self.folder.config["hidden_size"]
         cache = self._value_bytes() * cache_values(self.folder.file("llm_model"))
+        # Each layer of the second copy keeps its outputs for the longest call.
+        layers = self.folder.config.get("layer_nums")
+        outputs = 256 * (8 * width * layers + cache) if type(layers) is int else 0
         return Footprint(
             shared=_PROCESS_BYTES + copy * (2 if self._second_copy == "now" else 1),
-            extension=copy if self._second_copy == "later" else 0,
-            own=2 * LOGITS_BYTES + _CALL_BYTES * width,
+            extension=copy + outputs if self._second_copy == "later" else 0,
+            own=2 * LOGITS_BYTES + _CALL_BYTES * width + outputs * (self._second_copy == "now"),
             per_token=_CACHE_COPIES * cache,
             forks=self.folder.settings["backend_type"] == "cpu",
         )

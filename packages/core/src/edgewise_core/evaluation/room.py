@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from edgewise_core.engine import Facts
+from edgewise_core.evaluation.batches import plan_batches
 from edgewise_core.evaluation.work import Work
 from edgewise_core.scoring.plan import UNIT_TOKENS, plan
 from edgewise_core.workers.remote import RemoteModel
@@ -19,7 +20,8 @@ def make_room(model: RemoteModel, works: Sequence[Work]) -> None:
     longest = longest_request(works)
     writing = sum(len(work.completions) for work in works)
     together = writing if model.share else 0
-    extend = model.can_extend() and (together > 1 or _many_trees(works, model.description.facts))
+    facts = model.description.facts
+    extend = model.can_extend() and (_any_batch(model, works) or _many_trees(works, facts))
     model.fit(longest, together, extend)
 
 
@@ -28,6 +30,14 @@ def longest_request(works: Sequence[Work]) -> int:
     scored = (len(query.tokens) - 1 for work in works for query in work.queries)
     written = (len(one.tokens) + one.budget for work in works for one in work.completions)
     return max(*scored, *written, 0, 0)
+
+
+def _any_batch(model: RemoteModel, works: Sequence[Work]) -> bool:
+    facts = dataclasses.replace(
+        model.description.facts, batches=True, token_bytes=model.size.per_token or 1
+    )
+    planned = (plan_batches(work.completions, facts, share=model.share) for work in works)
+    return any(one.slots > 1 for batches in planned for one in batches)
 
 
 def _many_trees(works: Sequence[Work], facts: Facts) -> bool:

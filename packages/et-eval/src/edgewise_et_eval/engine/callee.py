@@ -130,8 +130,9 @@ class CalleeEngine:
         if start == 0 and self.reset_at_start:
             self.callee.reset()
         spare = len(tokens) - rows
-        # A call at the cache's last position would run the token before it again.
-        pays = not rows or (spare >= _SPARE_ROWS and start + spare <= self._last_start)
+        # A cut changes attention's last bits, and with them an answer, so a prompt's end stays
+        # whole. And a call at the cache's last position would run the token before it again.
+        pays = not rows or (rows > 1 and spare >= _SPARE_ROWS and start + spare <= self._last_start)
         if not (self.without_logits and pays):
             return self._forward(tokens, start, rows)
         with self.without_logits():

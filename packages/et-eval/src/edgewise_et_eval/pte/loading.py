@@ -14,8 +14,7 @@ from edgewise_et_eval.pte.runtime import PteFile
 
 # Longer calls fall out of the processor's cache and work through more of attention's masked
 # triangle; shorter ones starve the matrix kernels, the float32 ones first.
-# 72 rows fill the tiles of kernels that take 3, 4, 6 or 8 at a time.
-_FASTEST_QUANTISED_CALL, _FASTEST_FLOAT_CALL = 72, 128
+_FASTEST_QUANTISED_CALL, _FASTEST_FLOAT_CALL = 64, 128
 
 
 def load(
