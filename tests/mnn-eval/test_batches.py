@@ -1,15 +1,21 @@
 """Many sequences at once on the cut graph, against MNN's own one-row path."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 from edgewise_core import Options, load
 from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Segment
+from edgewise_core.evaluation.jobs import run_works
+from edgewise_core.evaluation.requests import Rules, prepare
+from edgewise_core.evaluation.work import Instance, Windows
 from edgewise_core.generation.sequence import Request
 from edgewise_core.generation.steps import complete, complete_many
 from edgewise_core.probes import probe_tokens
 from edgewise_core.testing import check_engine
+from edgewise_core.workers.remote import RemoteModel
 from edgewise_mnn_eval.backend import MnnBackend
 from edgewise_mnn_eval.engine import cut, shortcuts, tree
 from edgewise_mnn_eval.files.embeddings import Embeddings
@@ -87,3 +93,20 @@ def test_many_prompts_load_the_second_copy_and_get_their_own_answers(exported):
         assert not said
         assert len(list(model.generate_many(prompts, options))) == 3
     assert "one by one" in said[0]
+
+
+def test_a_task_keeps_its_bits_on_any_number_of_workers(exported):
+    rules = [{"max_gen_toks": 4 + n % 7, "until": []} for n in range(40)]
+    texts = [f"{'The water in the river. ' * (n % 5 * 3)}{n}" for n in range(40)]
+    asked = [Instance("generate_until", pair, 0) for pair in zip(texts, rules, strict=True)]
+
+    def run(workers):
+        options = {"workers": workers, "threads": 1, "fresh": True, "notify": print}
+        with contextlib.closing(RemoteModel(MnnBackend(exported("int4")), **options)) as model:
+            work = prepare("task", asked, model, Rules(Windows(400, 400)))
+            # As the source, so that the log-probability of each token is kept.
+            (outcome,) = run_works(model, [work], as_reference=True)
+            assert model.summary()["batch"] == 20
+            return [one.rows.tobytes() for one in outcome.written]
+
+    assert run(1) == run(2)
