@@ -29,6 +29,7 @@ from measure import BIN
 
 WIDTH, INNER, HEADS, KV_HEADS, HEAD, VOCABULARY = 2560, 9728, 32, 8, 128, 151_936
 GB = 10**9
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORTERS = {
     "mnn": ("mnn-export", "mnn"),
     "et": ("et-export", "et/model.pte"),
@@ -36,7 +37,16 @@ EXPORTERS = {
 }
 
 
-def make(folder, layers, tokenizer):
+def copy_tokenizer(donor, folder):
+    """With made-up words up to the model's vocabulary, or the two would not belong together."""
+    shutil.copyfile(donor / "tokenizer_config.json", folder / "tokenizer_config.json")
+    tokenizer = json.loads((donor / "tokenizer.json").read_text(encoding="utf-8"))
+    words = tokenizer["model"]["vocab"]
+    words |= {f"word{token}": token for token in range(len(words), VOCABULARY)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
+
+
+def make(folder, layers):
     """A layer at a time. config.json is last, so it marks a whole checkpoint."""
     import torch
     from safetensors.torch import save_file
@@ -80,11 +90,9 @@ def make(folder, layers, tokenizer):
     index = {"metadata": {}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
-    donor = Checkpoint.find(tokenizer)
-    for file in donor.text_files():
-        if file.name != "config.json":
-            shutil.copyfile(file, folder / file.name)
-    config = {key: donor.config.get(key) for key in ("bos_token_id", "eos_token_id")} | {
+    donor = Checkpoint.find(TOKENIZER)
+    copy_tokenizer(donor.folder, folder)
+    config = {key: donor.config[key] for key in ("bos_token_id", "eos_token_id")} | {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
         "dtype": "bfloat16",
@@ -135,11 +143,10 @@ def main():
     parser.add_argument("--layers", type=int, default=36)
     parser.add_argument("--limit-gb", type=float, default=8)
     parser.add_argument("--exporters", nargs="*", choices=EXPORTERS, default=["mnn"])
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
     source, exports = args.folder / f"random-{args.layers}", args.folder / f"exports-{args.layers}"
     if not (source / "config.json").exists():
-        make(source, args.layers, args.tokenizer)
+        make(source, args.layers)
     rows = []
     for exporter, name in map(EXPORTERS.get, args.exporters):
         shutil.rmtree(exports / Path(name).parts[0], ignore_errors=True)
