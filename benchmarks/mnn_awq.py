@@ -21,7 +21,7 @@ source, output = Checkpoint.find(sys.argv[1]), Path(sys.argv[2]).resolve()
 source.files()
 folder = source.folder.resolve()
 with Path(os.environ["EDGEWISE_DATA_DIR"], WIKITEXT).open(encoding="utf-8") as pages:
-    lines = json.loads(next(pages))["page"].splitlines()
+    lines = [line for page in pages for line in json.loads(page)["page"].splitlines()]
 
 llmexport, sys.argv = _llmexport(), ["llmexport"]
 attention = sys.modules["utils.transformers"].Attention
