@@ -33,7 +33,7 @@ def source_of(tmp_path, family):
 
 
 @pytest.mark.parametrize(("level", "target"), [("quick", MNN), ("full", XNNPACK)], ids=["q", "f"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "gpt2"])  # no nn.Linear
 def test_it_repeats_and_is_as_good_as_the_cpu(
     tmp_path, monkeypatch, devices, family, level, target
 ):

@@ -44,7 +44,9 @@ def guarded() -> Iterator[None]:
         yield
         return
     try:
-        with sdpa_kernel(SDPBackend.MATH):  # the others' gradients differ from run to run
+        # The other kernels' gradients differ from run to run, and autograd's own thread warns
+        # that it has no CUDA context.
+        with sdpa_kernel(SDPBackend.MATH), torch.autograd.set_multithreading_enabled(False):
             yield
     except torch.cuda.OutOfMemoryError:
         raise EdgewiseError(
