@@ -3,7 +3,8 @@
 Usage: mnn_awq.py SOURCE OUTPUT    It needs wikitext in EDGEWISE_DATA_DIR.
 
 Like upstream, it calibrates on the first 512 tokens of wikitext's test split. export_quality.py
-scores some of that text, which favours this folder.
+scores some of that text, which favours this folder. Its search for clippings took over a minute for
+each layer of SmolLM2-135M. THP_MEM_ALLOC_ENABLE=1 may shorten that.
 """
 
 import contextlib
