@@ -6,18 +6,13 @@ EDGEWISE_DATA_DIR.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import statistics
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
-
-from measure import BIN
+from measure import BIN, run_command
 
 ROWS = ["first", "second", "explain", "gate", "rival", "more"]
 parser = argparse.ArgumentParser(description=__doc__)
@@ -33,33 +28,12 @@ cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
 
 
-def private_mb(process):
-    """Less the pages of mapped files, which the system can take back."""
-    with contextlib.suppress(psutil.Error):
-        held = [one.memory_info() for one in [process, *process.children(recursive=True)]]
-        return sum(one.rss - getattr(one, "shared", 0) for one in held) / 1e6
-    return 0
-
-
-def edgewise(cache, *words, limit=None):
-    """Seconds, peak memory and the results; which are None if it was stopped at the `limit`."""
+def edgewise(cache, *words):
+    """Seconds, peak private memory and the results."""
     output = Path(scratch.name, "results.json")
     env = {**os.environ, "XDG_CACHE_HOME": cache}
-    with tempfile.TemporaryFile("w+") as log:
-        started, peak = time.perf_counter(), 0
-        command = [BIN / "edgewise", *words, "-o", output]
-        process = psutil.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=log)
-        while process.poll() is None:
-            if limit and time.perf_counter() - started > limit:
-                process.terminate()
-                process.wait()
-                return limit, peak, None
-            peak = max(peak, private_mb(process))
-            time.sleep(0.1)
-        if process.returncode not in (0, 3):
-            log.seek(0)
-            raise SystemExit(log.read())
-    return time.perf_counter() - started, peak, json.loads(output.read_text())["edgewise"]
+    run = run_command([BIN / "edgewise", *words, "-o", output], codes=(0, 3), env=env)
+    return run.seconds, run.private_mb, json.loads(output.read_text())["edgewise"]
 
 
 def empty():
@@ -97,9 +71,7 @@ for model in args.more if "more" in args.rows else []:
 if "rival" in args.rows:
     # All of wikitext takes many minutes, so its time is scaled up from the first article's.
     rival = ["eval", args.small, "-d", "wikitext", "--reference", "--limit", "1", *bound]
-    if results := edgewise(empty(), *rival, limit=90)[2]:
-        tokens, one = results["reference"]["wikitext"]["positions"], results["seconds"]["score"]
-        print(f"wikitext's first article, of {tokens} tokens, scores in {one:.0f} s.")
-        print(f"If all 62 were as long, that is {62 * one / seconds:.0f} times the gate's time.")
-    else:
-        print("wikitext's first article of 62 alone takes over 90 s.")
+    results = edgewise(empty(), *rival)[2]
+    tokens, one = results["reference"]["wikitext"]["positions"], results["seconds"]["score"]
+    print(f"wikitext's first article, of {tokens} tokens, scores in {one:.0f} s.")
+    print(f"If all 62 were as long, that is {62 * one / seconds:.0f} times the gate's time.")

@@ -12,7 +12,6 @@ The data sets come from the Hub, or from EDGEWISE_DATA_DIR.
 import argparse
 import json
 import os
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -24,8 +23,7 @@ import bench_et_eval
 from edgewise_core.system.files import cache_folder
 from edgewise_core.system.machine import cores
 from edgewise_core.workers.process import thread_limits
-from measure import BIN
-from memory_use import held_mb, run_command
+from measure import BIN, compare, held_mb, run_command
 
 SCRATCH = tempfile.TemporaryDirectory()
 WIDE = {
@@ -86,21 +84,6 @@ def same_texts(*runs):
     ours, theirs = (answers(run, "gsm8k") for run in runs)
     assert any(ours)
     assert ours == theirs, (ours, theirs)
-
-
-def row(name, ours, rival, agree, repeats):
-    pairs = []
-    for _ in range(repeats):
-        pairs.append((ours(), rival()))
-        agree(*pairs[-1])
-    ratios = [theirs.seconds / mine.seconds for mine, theirs in pairs]
-    sides = [
-        f"{statistics.median(run.seconds for run in runs):.1f} s, "
-        f"{max(run.private_mb for run in runs):.0f} + {max(run.mapped_mb for run in runs):.0f} MB"
-        for runs in zip(*pairs, strict=True)
-    ]
-    spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-    print(f"| {name} | {' | '.join(sides)} | {spread} |", flush=True)
 
 
 def eval_llama(pte, words):
@@ -187,7 +170,7 @@ def main():
 
     def against_release(model, words, agree):
         sides = (evaluation(folder, model.absolute(), words) for folder in (BIN, args.release))
-        row(f"{model}: {words}", *sides, agree, args.repeats)
+        compare(f"{model}: {words}", *sides, agree, args.repeats)
 
     print("| Work | Ours: time, private + mapped | Rival | Ratio (range) |\n|---|---|---|---|")
     if "reference" in args.rows:
@@ -199,7 +182,7 @@ def main():
     if "arc" in args.rows:
         pte, words = args.pte.absolute(), f"--tasks arc_challenge --limit {args.limit or 200}"
         sides = evaluation(BIN, pte, f"{words} --max-length 1023"), eval_llama(pte, words)
-        row(f"{args.pte}: {words}", *sides, bench_et_eval.agree, args.repeats)
+        compare(f"{args.pte}: {words}", *sides, bench_et_eval.agree, args.repeats)
     if "wide" in args.rows:
         for model in wide_models(args.wide.absolute()):
             against_release(model, f"-d arc_challenge --limit {args.limit or 200}", same_scores)
