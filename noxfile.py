@@ -66,7 +66,8 @@ def demo(session):
 def tests(session, package):
     """Test one package, installed alone."""
     install(session, with_extras(package), "pytest", "hypothesis", *group(package, "test"))
-    session.run("pytest", f"tests/{package}", "-m", "not system and not large", *session.posargs)
+    usual = "not system and not large and not cuda"
+    session.run("pytest", f"tests/{package}", "-m", usual, *session.posargs)
 
 
 @nox.session(allow_parallel=True)
@@ -83,6 +84,16 @@ def large(session):
     install(session, *everything(), "pytest", "hypothesis", *group("et-eval", "test"))
     for package in "mnn-eval", "et-eval":
         session.run("pytest", f"tests/{package}", "-m", "large", *session.posargs)
+
+
+@nox.session
+def cuda(session):
+    """Calibration and the batcher on a CUDA GPU."""
+    ours = with_extras("quant"), with_extras("batcher")
+    install(session, *ours, "pytest", "hypothesis", *group("batcher", "test"))
+    session.run("pytest", "tests/quant", "-m", "cuda", *session.posargs)
+    on_gpu = {"EDGEWISE_TEST_DEVICE": "cuda"}
+    session.run("pytest", "tests/batcher/test_hf.py", *session.posargs, env=on_gpu)
 
 
 @nox.session(allow_parallel=True)

@@ -115,6 +115,7 @@ def test_generate(tmp_path):
     assert (record["tokens"], record["runtime"]) == (want, "bigram")
     piped = edgewise(*ask, input="Hi\n")
     assert (piped.stdout, "Prefill" in piped.stderr) == (record["text"] + "\n", True)
+    assert "over 16 MB" in edgewise(*ask, input="a" * 17 * 2**20, code=2).stderr
     (tmp_path / "prompts.txt").write_text("Hi\nHo\n")
     lines = edgewise(*ask, "--prompts-file", tmp_path / "prompts.txt").stdout.splitlines()
     assert [json.loads(line)["tokens"] for line in lines] == [want, want]

@@ -1,4 +1,4 @@
-"""Calibration on a GPU, against the CPU's. CI has none, so run these by hand."""
+"""Calibration on a GPU, against the CPU's. CI has none; `nox -s cuda` runs these."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from edgewise_quant.rounding import Rounder
 from families import FAMILIES, save_family
 from quant_models import MNN, XNNPACK, content, kl, load, quantised, simulated, uneven
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.cuda
 IDS = torch.randint(3, 320, (64, 1), generator=torch.Generator().manual_seed(0))
 
 

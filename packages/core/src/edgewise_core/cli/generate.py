@@ -47,13 +47,14 @@ def generate(
     The answer goes to stdout as it comes, and its timings to stderr.
     """
     from edgewise_core.generation.prompts import Prompt
-    from edgewise_core.system.text import decode
+    from edgewise_core.system.text import decode, read_stream
 
     options, many = shared.take_options(values), shared.take_prompts(values, prompt)
     if many and images:
         raise UsageError('--image goes with --prompt. In a prompts file, give a line "images".')
     if prompt is None and not many and not sys.stdin.isatty():
-        prompt = decode(sys.stdin.buffer.read(), "Standard input").removesuffix("\n")
+        piped = read_stream(sys.stdin.buffer, "Standard input", 16, "No context holds so much.")
+        prompt = decode(piped, "Standard input").removesuffix("\n")
         if not prompt.strip():
             raise UsageError("There is no prompt. Give --prompt TEXT, or chat on a terminal.")
     if prompt is None and not many and (as_json or options.raw):

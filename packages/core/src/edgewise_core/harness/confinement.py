@@ -20,6 +20,7 @@ from edgewise_core.errors import EdgewiseError, reason
 from edgewise_core.harness import empty
 from edgewise_core.harness.needs import lack
 from edgewise_core.system.hub import own_environment
+from edgewise_core.system.patching import patched
 
 # All that is changed here is global.
 _LOCK = threading.RLock()
@@ -71,18 +72,6 @@ class Confinement:
         (python, numpy), self._states = self._states, (random.getstate(), np.random.get_state())
         random.setstate(python)
         np.random.set_state(numpy)
-
-
-@contextlib.contextmanager
-def patched(owner: object, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
 
 
 @contextlib.contextmanager

@@ -15,10 +15,10 @@ import pyarrow
 from edgewise_core.errors import EdgewiseError, Notify, UsageError, reason
 from edgewise_core.harness import task_file
 from edgewise_core.harness.catalogue import files_of, is_users
-from edgewise_core.harness.confinement import patched
 from edgewise_core.harness.needs import refuse_code
 from edgewise_core.harness.user_task import Origin, UserTask
 from edgewise_core.system.hub import refusal
+from edgewise_core.system.patching import patched
 from edgewise_core.system.rows import read_rows, typed
 
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")

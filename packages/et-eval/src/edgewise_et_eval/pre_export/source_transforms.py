@@ -1,6 +1,7 @@
 """Building a model with ExecuTorch's export library, from a checkpoint or a Hugging Face folder."""
 
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -42,10 +43,11 @@ def prepare(
         values = _read_params(params_file)
         weights = _read_checkpoint(path)
         # Upstream takes "int8" or "8da4w" anywhere in the path to mean quantised weights.
-        if any(name.endswith(".scales") for name in weights):
-            checkpoint = path
+        misread = "int8" in str(path) or "8da4w" in str(path)
+        if misread and not any(name.endswith(".scales") for name in weights):
+            shutil.copyfile(path, checkpoint)  # Windows often forbids links
         else:
-            checkpoint.symlink_to(path)
+            checkpoint = path
     else:
         source = convert(path, length)
         if feature := source.structure.beyond_upstream():

@@ -13,7 +13,7 @@ import shutil
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +25,7 @@ from edgewise_core.errors import EdgewiseError, ModelError, reason
 from edgewise_core.source import proof
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import content_hash, read_json_object
+from edgewise_core.system.patching import patched
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_mnn_eval.engine.chat import CHATS
 from edgewise_mnn_eval.engine.llm import MnnEngine
@@ -80,7 +81,7 @@ def _convert(
     with (
         tempfile.TemporaryDirectory(dir=output.parent) as scratch,
         contextlib.chdir(scratch),
-        _replaced(llmexport.LlmModel, "get_model_class", lambda _: loader),
+        patched(llmexport.LlmModel, get_model_class=lambda _: loader),
         contextlib.redirect_stderr(io.StringIO()),
     ):
         _copy_text_files(source, model.config.to_dict(), Path("source"))
@@ -93,7 +94,7 @@ def _convert(
             if quantised and BRIDGE in quantised.grids:
                 weights.add_bridge(exporter, llmexport.FakeLinear)
             converter = weights.converter(llmexport.MNNConverter, codes)
-            with _replaced(llmexport, "MNNConverter", converter):
+            with patched(llmexport, MNNConverter=converter):
                 exporter.export("mnn")
         except SystemExit as stop:
             raise EdgewiseError(f"llmexport: {reason(stop.__context__ or stop)}") from None
@@ -116,16 +117,6 @@ def _tidy(output: Path) -> None:
     graph.write_bytes(graph.read_bytes().replace(random.encode(), str(ours).encode()))
     dump.unlink()
     (output / EXPORT_ARGS).unlink()  # its paths are our scratch folders
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 @functools.cache
