@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 from batcher_models import DEVICE, build, reference, workload
 from edgewise_batcher import Request, Sampling, hf
-from edgewise_batcher.hf import _causal, _slots, _t5
-from edgewise_batcher.hf._pages import PAGE, PageTable
+from edgewise_batcher.hf import _causal, _padded, _replay, _slots, _t5, _twin
+from edgewise_batcher.hf._pages import PAGE, PageTable, Span
 from edgewise_batcher.hf._support import PACKED_TYPES
 from edgewise_core.errors import ModelError, UsageError
 from tiny_models import tiny_tokenizer
@@ -21,6 +21,28 @@ from tiny_models import tiny_tokenizer
 PROMPTS, BUDGETS = workload()
 shared = functools.cache(build)
 EVERY_PATH = pytest.mark.parametrize("model_type", ["llama", "t5", "bloom"])
+
+
+@pytest.fixture(params=["own", "accelerator"] if DEVICE == "cpu" else ["own"])
+def either_path(request, monkeypatch):
+    if request.param == "accelerator":
+        as_on_a_gpu(monkeypatch)
+
+
+def as_on_a_gpu(patch):
+    """A GPU's path, where a recording is the first step's function, run again. Lists them."""
+    recorded = []
+    real = _replay.record if DEVICE == "cuda" else functools.partial
+
+    def record(run, inputs):
+        recorded.append(run)
+        return real(run, inputs)
+
+    patch.setattr(_replay, "record", record)
+    if DEVICE != "cuda":
+        patch.setattr(_twin, "is_accelerator", lambda device: True)
+        patch.setattr(_replay, "can_record", lambda model: True)
+    return recorded
 
 
 def tokens(*args, **options):
@@ -60,7 +82,7 @@ def assert_logits_equal_whole_passes(model, prompts, budgets, slots, atol=1e-3):
 
 
 @pytest.mark.parametrize("model_type", sorted(PACKED_TYPES))
-def test_each_packed_architecture_equals_generate(model_type):
+def test_each_packed_architecture_equals_generate(model_type, either_path):
     model = shared(model_type)
     assert hf.fallback_reason(model) is None
     want = reference(model, PROMPTS, BUDGETS)
@@ -90,33 +112,37 @@ def test_variants_equal_generate(model_type, overrides):
     assert_logits_equal_whole_passes(model, PROMPTS, BUDGETS, 11)
 
 
-@settings(max_examples=15)
+@settings(max_examples=24)
 @given(
     st.sampled_from(["llama", "qwen2", "t5"]),
     st.integers(0, 999),
     st.integers(1, 12),
     st.integers(3, 60),
+    st.booleans(),
 )
-def test_any_slot_count_and_pass_size_gives_the_same_logits(model_type, seed, slots, size):
+def test_any_slot_count_and_pass_size_gives_the_same_logits(model_type, seed, slots, size, gpu):
     with pytest.MonkeyPatch.context() as patch:
+        if gpu:
+            as_on_a_gpu(patch)
+            patch.setattr(_padded, "_FREE_SCORES", seed % 50)
         for module in _causal, _t5:
             patch.setattr(module, "pass_tokens", lambda device: size)
         assert_logits_equal_whole_passes(shared(model_type), *workload(seed=seed), slots)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
-def test_long_sequences(model_type):
+def test_long_sequences(model_type, either_path):
     prompts = [list(range(3, 303)) * 4, [5, 6]]
     assert_logits_equal_whole_passes(shared(model_type), prompts, [3, 150], 2, atol=3e-3)
 
 
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.bfloat16, 0.6), (torch.float16, 0.1)])
-def test_half_precision_stays_close(dtype, atol):
+def test_half_precision_stays_close(dtype, atol, either_path):
     assert_logits_equal_whole_passes(build("llama").to(dtype), PROMPTS, BUDGETS, 11, atol)
 
 
 @pytest.mark.parametrize("model_type", sorted(PACKED_TYPES))
-def test_bfloat16_is_as_near_to_float32_as_transformers_is(model_type):
+def test_bfloat16_is_as_near_to_float32_as_transformers_is(model_type, either_path):
     narrow = build(model_type).bfloat16()
     wide = copy.deepcopy(narrow).float()
     ours, theirs = [], []
@@ -139,6 +165,15 @@ def test_every_number_of_rows_gets_the_same_logits(model_type):
     assert tokens(model, prompts[:99], 2)[::9] == reference(model, prompts[:99:9], [2] * 11)
 
 
+def test_a_recorded_step_lasts_until_its_shape_changes(monkeypatch):
+    recorded = as_on_a_gpu(monkeypatch)
+    model = build("qwen2", eos_token_id=None)
+    # Sequences end one by one, the longest passes 256 tokens, and the cache grows.
+    prompts = [[row + 3] * (230 if row == 7 else 5) for row in range(24)]
+    assert_logits_equal_whole_passes(model, prompts, [*range(5, 28), 120], 24, atol=3e-3)
+    assert 2 <= len(recorded) <= 6
+
+
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
 def test_a_run_frees_its_cache_without_the_garbage_collector(model_type, monkeypatch):
     tables, begin = [], PageTable.__init__
@@ -150,6 +185,14 @@ def test_a_run_frees_its_cache_without_the_garbage_collector(model_type, monkeyp
         assert not any(table() for table in tables)
     finally:
         gc.enable()
+
+
+def test_one_long_sequence_does_not_pad_the_short_ones():
+    table, spans = PageTable(), []
+    for slot, size in enumerate([30_000, *[50] * 63]):
+        table.extend(chain := table.open(slot), size)
+        spans.append(Span(chain, size - 1, [5]))
+    assert sum(shape.rows * shape.keys for shape in _padded.plan(spans).shapes) < 2**17 + 64 * 64
 
 
 def test_a_model_whose_attention_cannot_be_replaced_falls_back(monkeypatch):
@@ -181,7 +224,7 @@ def test_more_prompts_than_64_run_at_once_unless_they_are_read_lazily(monkeypatc
     assert sizes == [100, 64, 36]
 
 
-def test_large_attention_scores_do_not_overflow_float16():
+def test_large_attention_scores_do_not_overflow_float16(either_path):
     model = build("llama")
     for project in model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj:
         project.weight.data *= 300

@@ -80,7 +80,7 @@ def _results(
     settings: Settings, requests: Iterable[Request], slots: int | None, tokenizer: Tokenizer | None
 ) -> Iterator[Result]:
     require("torch", "transformers", package="batcher", extra="hf")
-    from edgewise_batcher.hf import _causal, _fallback, _t5
+    from edgewise_batcher.hf import _causal, _fallback, _t5, _twin
 
     model, packed = settings.model, not fallback_reason(settings.model)
     if slots is None:
@@ -91,6 +91,8 @@ def _results(
     step: scheduler.Step
     if model.config.is_encoder_decoder:
         step = _t5.T5Step(model, settings.start_id)
+    elif _twin.is_accelerator(model.device):
+        step = _causal.AcceleratedStep(model)
     else:
         step = _causal.CausalStep(model)
     return scheduler.stream(step, requests, slots=slots, tokenizer=tokenizer)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edgewise_batcher.hf._pages import PAGE, Chain, PageTable
+from edgewise_batcher.hf._pages import PAGE, Chain, PageTable, Span
 
 
 class Cells:
@@ -121,3 +121,59 @@ def _weighted_sums(table: Tensor, rows: Tensor, bags: Tensor, weights: Tensor) -
     return torch.nn.functional.embedding_bag(
         rows, table, bags, mode="sum", per_sample_weights=weights.view(-1)
     )
+
+
+class PagedPass:
+    """The inputs and the attention of one forward pass, whose lone tokens come first."""
+
+    def __init__(self, spans: list[Span], caches: dict[int, LayerCache], device: Any) -> None:
+        self.ids = torch.tensor([token for span in spans for token in span.tokens], device=device)
+        places = [place for span in spans for place in range(span.start, span.end)]
+        self.positions = torch.tensor(places, device=device)
+        self._caches = caches
+        self._lone = [span for span in spans if len(span.tokens) == 1]
+        self._prompts = [
+            (span, Cells(span.chain.cells[: span.start], device) if span.start else None)
+            for span in spans[len(self._lone) :]
+        ]
+        self._cells = Cells(
+            [cell for s in spans for cell in s.chain.cells[s.start : s.end]], device
+        )
+        self._paged: PagedAttention | None = None
+        self._masks: dict[tuple[int, int | None], Tensor] = {}
+
+    def attend(self, layer: int, scale: float, window: int | None, *parts: Tensor) -> Tensor:
+        """Queries, keys and values are [1, heads, tokens, dim]; out is [1, tokens, heads, dim]."""
+        queries, keys, values = (part[0].transpose(0, 1) for part in parts)
+        cache = self._caches[layer]
+        cache.write(self._cells, keys, values)
+        outputs = []
+        if at := len(self._lone):
+            if self._paged is None:
+                chains = [span.chain.first(span.end) for span in self._lone]
+                self._paged = PagedAttention(chains, queries.shape[1], cache)
+            if (0, window) not in self._masks:
+                self._masks[0, window] = self._paged.mask(window)
+            outputs.append(self._paged(queries[:at].float() * scale, cache, self._masks[0, window]))
+        for span, earlier in self._prompts:
+            q, k, v = (
+                part[at : at + len(span.tokens)].contiguous() for part in (queries, keys, values)
+            )
+            if earlier:
+                k, v = map(torch.cat, zip(cache.read(earlier), (k, v), strict=True))
+            if (at, window) not in self._masks:
+                self._masks[at, window] = _causal_mask(span, window, q)
+            q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
+            output = torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, self._masks[at, window], scale=scale, enable_gqa=True
+            )
+            outputs.append(output[0].transpose(0, 1))
+            at += len(span.tokens)
+        return (torch.cat(outputs) if self._prompts else outputs[0])[None]
+
+
+def _causal_mask(span: Span, window: int | None, like: Tensor) -> Tensor:
+    visible = like.new_ones(len(span.tokens), span.end, dtype=torch.bool).tril(span.start)
+    if window is not None:
+        visible = visible.triu(span.start - window + 1)
+    return torch.where(visible, 0.0, -torch.inf).to(like.dtype)

@@ -1,39 +1,35 @@
 """A step of a decoder-only model: every job's tokens packed into one row, without padding."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from edgewise_batcher.hf._cache import Cells, LayerCache, PagedAttention
-from edgewise_batcher.hf._pages import Chain, PageTable
+from edgewise_batcher.hf import _padded, _replay
+from edgewise_batcher.hf._cache import LayerCache, PagedPass
+from edgewise_batcher.hf._pages import Chain, PageTable, Span
 from edgewise_batcher.hf._twin import answer, pass_tokens, twin
 from edgewise_core.errors import ModelError
 from edgewise_core.generation.sequence import Job
 
 _ATTENTION = "edgewise_packed"
-
-
-@dataclass(slots=True)
-class _Span:
-    """Tokens of one job, from position `start`."""
-
-    job: Job
-    chain: Chain
-    start: int
-    tokens: list[int]
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
+# Not cuDNN's, which is compiled anew for each shape.
+_KERNELS = [
+    k for name, k in SDPBackend.__members__.items() if name not in ("CUDNN_ATTENTION", "ERROR")
+]
+_KEYS_AHEAD = 256
+"""A recorded step's keys are padded to a multiple of this, so that its shape lasts."""
 
 
 class CausalStep:
+    """For the CPU, where attention reads the cache in place."""
+
     def __init__(self, model: Any) -> None:
         AttentionInterface.register(_ATTENTION, _attention)
         self._model = twin(model)
@@ -44,68 +40,101 @@ class CausalStep:
         self._caches: dict[int, LayerCache] = defaultdict(partial(LayerCache, self._table))
 
     def __call__(self, jobs: list[Job], new: list[Job]) -> Any:
-        chosen: dict[Job, Any] = {}
+        chosen: dict[Chain, Any] = {}
         greedy = all(job.greedy for job in jobs)
         with torch.inference_mode():
             for spans in self._passes(jobs, new):
-                ready, logits = self._forward(spans)
+                spans.sort(key=_padded.order)
+                ends = accumulate(len(span.tokens) for span in spans)
+                ready = {
+                    span.chain: end - 1
+                    for span, end in zip(spans, ends, strict=True)
+                    if span.end == len(span.chain.cells)
+                }
+                logits = self._logits(spans, list(ready.values()))
                 if ready:
                     chosen.update(zip(ready, answer(logits, greedy), strict=True))
-        return [chosen[job] for job in jobs]
+        return [chosen[self._table.chains[job.slot]] for job in jobs]
 
-    def _passes(self, jobs: list[Job], new: list[Job]) -> Iterator[list[_Span]]:
+    def _passes(self, jobs: list[Job], new: list[Job]) -> Iterator[list[Span]]:
         table, spans = self._table, []
         for job in jobs:
             if job.tokens:
                 chain = table.chains[job.slot]
-                spans.append(_Span(job, chain, len(chain.cells), job.tokens[-1:]))
+                spans.append(Span(chain, len(chain.cells), job.tokens[-1:]))
                 table.extend(chain, 1)
         prompts = []
         for job in new:
             chain = table.open(job.slot, job.prompt)
-            prompts.append((job, chain, len(chain.cells)))
+            prompts.append((chain, len(chain.cells)))
             table.extend(chain, len(job.prompt) - len(chain.cells))
         # In this order, a shared prefix is written no later than the pass that first reads it.
         room = limit = pass_tokens(self._device)
-        for job, chain, start in prompts:
-            while start < len(job.prompt):
+        for chain, start in prompts:
+            while start < len(chain.prompt):
                 if not room:
                     yield spans
                     spans, room = [], limit
-                spans.append(_Span(job, chain, start, job.prompt[start : start + room]))
+                spans.append(Span(chain, start, chain.prompt[start : start + room]))
                 start, room = spans[-1].end, room - len(spans[-1].tokens)
         yield spans
 
-    def _forward(self, spans: list[_Span]) -> tuple[list[Job], Tensor]:
-        """Run one pass. Returns the jobs whose last token was in it, and their logits."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        rows, jobs = [], []
-        for span in spans:
-            tokens += span.tokens
-            positions += range(span.start, span.end)
-            if span.end == len(span.chain.cells):
-                rows.append(len(tokens) - 1)
-                jobs.append(span.job)
-        ids = torch.tensor([tokens, positions], device=self._device)
-        packed = _Pass(spans, self._caches, self._device)
+    def _logits(self, spans: list[Span], rows: list[int]) -> Tensor:
+        """Run one pass, and return the logits of the tokens at `rows`."""
+        return self._forward(PagedPass(spans, self._caches, self._device), rows)
+
+    def _forward(self, packed: PagedPass | _padded.PaddedPass, rows: list[int]) -> Tensor:
+        layers = []
+
+        def attend(layer: int, *arguments: Any) -> Tensor:
+            layers.append(layer)
+            return packed.attend(layer, *arguments)
+
         logits = self._model(
-            input_ids=ids[:1],
-            position_ids=ids[1:],
+            input_ids=packed.ids[None],
+            position_ids=packed.positions[None],
             use_cache=False,
-            logits_to_keep=0 if len(rows) == len(tokens) else ids.new_tensor(rows),
+            logits_to_keep=0 if len(rows) == len(packed.ids) else packed.ids.new_tensor(rows),
             output_attentions=False,
             output_hidden_states=False,
             return_dict=True,
-            edgewise_pass=packed,
+            edgewise_attend=attend,
         ).logits
-        if packed.calls != self._model.config.num_hidden_layers:
+        if len(layers) != self._model.config.num_hidden_layers:
             raise ModelError(
-                f"{packed.calls} of the model's {self._model.config.num_hidden_layers} layers went "
+                f"{len(layers)} of the model's {self._model.config.num_hidden_layers} layers went "
                 "through transformers' attention interface, so its tokens would be wrong. "
                 "Use the model's own generate method."
             )
-        return jobs, logits[0]
+        return logits[0]
+
+
+class AcceleratedStep(CausalStep):
+    """For other devices, where the number of kernels counts for more than the bytes moved."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._store = _padded.Store(self._table)
+        self._replay = _replay.Replay(self._device) if _replay.can_record(model) else None
+        self._rows = 0
+
+    def _logits(self, spans: list[Span], rows: list[int]) -> Tensor:
+        count, cells = len(spans), self._store.reserve()
+        replay = self._replay if len(rows) == count and len(spans[-1].tokens) == 1 else None
+        if replay:
+            # Copies of the last sequence stand in for those that ended, until few are left.
+            self._rows = self._rows if count <= self._rows < 4 * count + 16 else count
+            spans = spans + spans[-1:] * (self._rows - count)
+        shapes, numbers = _padded.plan(spans, _KEYS_AHEAD) if replay else _padded.plan(spans)
+
+        def run(numbers: Tensor) -> Tensor:
+            packed = _padded.PaddedPass(shapes, numbers, self._store)
+            with sdpa_kernel(_KERNELS):
+                return self._forward(packed, list(range(len(spans))) if replay else rows)
+
+        if replay:
+            return replay((shapes, cells), run, torch.from_numpy(numbers))[:count]
+        return run(torch.from_numpy(numbers).to(self._device))
 
 
 def _attention(
@@ -114,72 +143,11 @@ def _attention(
     keys: Tensor,
     values: Tensor,
     *_: Any,
-    edgewise_pass: "_Pass",
+    edgewise_attend: Callable[..., Tensor],
     scaling: float | None = None,
     sliding_window: int | None = None,
     **__: Any,
 ) -> tuple[Tensor, None]:
     """transformers' interface: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
     scale = queries.shape[-1] ** -0.5 if scaling is None else scaling
-    parts = (part[0].transpose(0, 1) for part in (queries, keys, values))
-    return edgewise_pass.attend(module.layer_idx, scale, sliding_window, *parts)[None], None
-
-
-class _Pass:
-    """The attention of one forward pass: first a token of each running job, then prompts."""
-
-    def __init__(self, spans: list[_Span], caches: dict[int, LayerCache], device: Any) -> None:
-        self.calls = 0
-        self._caches, self._device = caches, device
-        self._running = [span.chain for span in spans if span.job.tokens]
-        self._prompts = [
-            (span, Cells(span.chain.cells[: span.start], device) if span.start else None)
-            for span in spans[len(self._running) :]
-        ]
-        self._cells = Cells(
-            [cell for s in spans for cell in s.chain.cells[s.start : s.end]], device
-        )
-        self._paged: PagedAttention | None = None
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
-
-    def attend(
-        self,
-        layer: int,
-        scale: float,
-        window: int | None,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-    ) -> Tensor:
-        """Every tensor is [tokens, heads, dim]."""
-        self.calls += 1
-        cache = self._caches[layer]
-        cache.write(self._cells, keys, values)
-        outputs = []
-        if at := len(self._running):
-            self._paged = self._paged or PagedAttention(self._running, queries.shape[1], cache)
-            if (0, window) not in self._masks:
-                self._masks[0, window] = self._paged.mask(window)
-            outputs.append(self._paged(queries[:at].float() * scale, cache, self._masks[0, window]))
-        for span, earlier in self._prompts:
-            q, k, v = (
-                part[at : at + len(span.tokens)].contiguous() for part in (queries, keys, values)
-            )
-            if earlier:
-                k, v = map(torch.cat, zip(cache.read(earlier), (k, v), strict=True))
-            if (at, window) not in self._masks:
-                self._masks[at, window] = _causal_mask(span, window, q)
-            q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
-            output = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, self._masks[at, window], scale=scale, enable_gqa=True
-            )
-            outputs.append(output[0].transpose(0, 1))
-            at += len(span.tokens)
-        return torch.cat(outputs) if self._prompts else outputs[0]
-
-
-def _causal_mask(span: _Span, window: int | None, like: Tensor) -> Tensor:
-    visible = like.new_ones(len(span.tokens), span.end, dtype=torch.bool).tril(span.start)
-    if window is not None:
-        visible = visible.triu(span.start - window + 1)
-    return torch.where(visible, 0.0, -torch.inf).to(like.dtype)
+    return edgewise_attend(module.layer_idx, scale, sliding_window, queries, keys, values), None

@@ -1,5 +1,6 @@
 """Which pages of the KV cache hold which tokens. Plain integers only."""
 
+from array import array
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -19,10 +20,30 @@ class Chain:
     pages: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     """The position of each page's first cell."""
-    cells: list[int] = field(default_factory=list)
-    """The cell of each position."""
+    cells: "array[int]" = field(default_factory=lambda: array("q"))
+    """The cell of each position, in a form that NumPy copies at once."""
     room: int = 0
     """Free cells in the last page."""
+
+    def first(self, size: int) -> "Chain":
+        """The first `size` positions, to read."""
+        if size == len(self.cells):
+            return self
+        pages = bisect_left(self.starts, size)
+        return Chain([], self.pages[:pages], self.starts[:pages], self.cells[:size])
+
+
+@dataclass(slots=True)
+class Span:
+    """Tokens of one sequence, from position `start`."""
+
+    chain: Chain
+    start: int
+    tokens: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 class PageTable:

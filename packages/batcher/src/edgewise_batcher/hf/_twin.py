@@ -39,6 +39,8 @@ def twin(model: Any) -> Any:
             state["forward"] = _blocked_linear(module.weight.detach(), module.bias)
         elif type(module).__name__ in _RMS_NORMS and _is_cpu_float(module.weight):
             state["forward"] = _rms_norm(module.weight.detach(), module.variance_epsilon)
+        elif type(module).__name__ in _RMS_NORMS and is_accelerator(model.device):
+            state["forward"] = _fused_rms_norm(module)
         return new
 
     # Freeing one large block makes glibc keep smaller ones, where it would hand each activation
@@ -47,9 +49,13 @@ def twin(model: Any) -> Any:
     return clone(model)
 
 
+def is_accelerator(device: Any) -> bool:
+    return bool(device.type != "cpu")
+
+
 def pass_tokens(device: Any) -> int:
     """The most prompt tokens in one forward pass. On a CPU, activations should stay in cache."""
-    return 1024 if device.type == "cpu" else 4096
+    return 16384 if is_accelerator(device) else 1024
 
 
 def _is_cpu_float(weight: Tensor) -> bool:
@@ -108,6 +114,18 @@ def _rms_norm(weight: Tensor, epsilon: float) -> _Forward:
     return forward
 
 
+def _fused_rms_norm(module: Any) -> _Forward:
+    """One kernel, not eight."""
+    weight, epsilon = module.weight.detach(), module.variance_epsilon
+
+    def forward(x: Tensor) -> Tensor:
+        if x.dtype != weight.dtype:
+            return module.forward(x)
+        return nn.functional.rms_norm(x, weight.shape, weight, epsilon)
+
+    return forward
+
+
 def answer(logits: Tensor, greedy: bool) -> Any:
     """[jobs, vocab] logits for samplers; if all are greedy, the ids, chosen on the device."""
     in_rows = logits.is_contiguous()
@@ -122,6 +140,7 @@ def answer(logits: Tensor, greedy: bool) -> Any:
         blocks = logits.T.view(-1, _BLOCK, len(logits))
         (high, block), low = blocks.amax(1).max(0), blocks.amin(1).amin(0)
         best = block * _BLOCK + blocks[block, :, torch.arange(len(logits))].argmax(1)
-    for extremes in as_array(torch.stack([high, low], 1).float()):
+    found = as_array(torch.stack([high.float(), low.float(), best.float()], 1))  # one transfer
+    for extremes in found[:, :2]:
         check_row(extremes)
-    return best.tolist()
+    return found[:, 2].astype(int).tolist()
