@@ -90,7 +90,8 @@ def timed(function, *arguments):
     started = time.perf_counter()
     outputs = function(*arguments)
     seconds = time.perf_counter() - started
-    return Run(seconds, torch.cuda.max_memory_allocated() / 2**20 if cuda else 0, outputs)
+    peak = torch.cuda.max_memory_allocated() / 2**20 if cuda else 0
+    return Run(seconds, peak, outputs, peak)
 
 
 def shortfall(model, prompts, outputs):

@@ -220,7 +220,8 @@ def test_more_prompts_than_64_run_at_once_unless_they_are_read_lazily(monkeypatc
         torch.nn.Embedding, "forward", lambda *a: sizes.append(a[1].numel()) or forward(*a)
     )
     prompts = [[token] for token in range(3, 103)]
-    assert tokens(shared("llama"), prompts, 1) == tokens(shared("llama"), iter(prompts), 1)
+    model = build("llama").cpu()  # a GPU pads a step to the size that it has recorded
+    assert tokens(model, prompts, 1) == tokens(model, iter(prompts), 1)
     assert sizes == [100, 64, 36]
 
 

@@ -57,7 +57,7 @@ def test_an_engine_that_takes_no_gaps_is_given_none(cache, context):
 def test_an_engine_that_refuses_to_go_back_fails_without_an_error():
     class Onward(FakeEngine):
         def forward(self, tokens, start, rows):
-            if 0 < start < len(self._held):
+            if 0 < start < len(self._slots.get(0, [])):
                 raise ModelError("no")
             return super().forward(tokens, start, rows)
 

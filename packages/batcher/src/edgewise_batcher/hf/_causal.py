@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from edgewise_batcher.hf import _padded, _replay
@@ -19,10 +18,6 @@ from edgewise_core.errors import ModelError
 from edgewise_core.generation.sequence import Job
 
 _ATTENTION = "edgewise_packed"
-# Not cuDNN's, which is compiled anew for each shape.
-_KERNELS = [
-    k for name, k in SDPBackend.__members__.items() if name not in ("CUDNN_ATTENTION", "ERROR")
-]
 _KEYS_AHEAD = 256
 """A recorded step's keys are padded to a multiple of this, so that its shape lasts."""
 
@@ -129,7 +124,7 @@ class AcceleratedStep(CausalStep):
 
         def run(numbers: Tensor) -> Tensor:
             packed = _padded.PaddedPass(shapes, numbers, self._store)
-            with sdpa_kernel(_KERNELS):
+            with _padded.ready_kernels():
                 return self._forward(packed, list(range(len(spans))) if replay else rows)
 
         if replay:

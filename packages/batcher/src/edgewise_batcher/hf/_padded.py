@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from edgewise_batcher.hf._pages import PAGE, PageTable, Span
 
@@ -86,6 +87,12 @@ def _batches(spans: list[Span]) -> Iterator[list[Span]]:
         batch.append(span)
         queries, needed = max(queries, size), needed + size * span.end
     yield batch
+
+
+def ready_kernels() -> Any:
+    """Attention without cuDNN's kernel, which is compiled anew for each shape."""
+    left_out = "CUDNN_ATTENTION", "ERROR"
+    return sdpa_kernel([k for name, k in SDPBackend.__members__.items() if name not in left_out])
 
 
 class Store:

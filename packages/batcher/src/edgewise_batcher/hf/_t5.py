@@ -1,21 +1,28 @@
 """A step of T5. Its own stacks give every row one position, so this walks their layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from edgewise_batcher.hf import _twin
 from edgewise_batcher.hf._cache import Cells, LayerCache, PagedAttention
+from edgewise_batcher.hf._padded import ready_kernels
 from edgewise_batcher.hf._pages import PageTable
 from edgewise_batcher.hf._twin import answer, pass_tokens, twin
 from edgewise_core.generation.sequence import Job
+
+_MOST_SCORES = 2**27
+_Attend = Callable[..., Tensor]
+"""From the encoder's queries, keys and values to its output, all [tokens, heads, dim]."""
 
 
 class T5Step:
     def __init__(self, model: Any, start_id: int) -> None:
         self._model = twin(model)
         self._start_id, self._device = start_id, model.device
+        self._padded = _twin.is_accelerator(model.device)
         self._heads, self._dim = model.config.num_heads, model.config.d_kv
         self._sources, self._targets = PageTable(), PageTable()
         self._layers: list[tuple[Any, Any, Any, LayerCache, LayerCache]] = [
@@ -42,34 +49,29 @@ class T5Step:
             self._sources.extend(self._sources.open(job.slot), len(job.prompt))
         group: list[Job] = []
         size = 0
-        for job in new:
+        for job in sorted(new, key=lambda job: -len(job.prompt)) if self._padded else new:
             group.append(job)
             size += len(job.prompt)
-            if size >= pass_tokens(self._device) or job is new[-1]:
+            scores = (len(group) + 1) * self._heads * len(group[0].prompt) ** 2
+            if size >= pass_tokens(self._device) or (self._padded and scores > _MOST_SCORES):
                 yield group
                 group, size = [], 0
+        if group:
+            yield group
 
     def _encode(self, jobs: list[Job]) -> None:
         encoder = self._model.encoder
         sizes = [len(job.prompt) for job in jobs]
         longest = encoder.block[0].layer[0].SelfAttention.compute_bias(max(sizes), max(sizes))
-        biases = [longest[..., :size, :size].contiguous() for size in sizes]
+        attend = (_together if self._padded else _one_by_one)(sizes, longest)
         ids = [token for job in jobs for token in job.prompt]
         hidden = encoder.embed_tokens(torch.tensor(ids, device=self._device))
         for block in encoder.block:
             layer, feed_forward = block.layer
             attention, normed = layer.SelfAttention, layer.layer_norm(hidden)
-            parts = [
-                self._split(project(normed).contiguous()).transpose(0, 1)[None].split(sizes, 2)
-                for project in (attention.q, attention.k, attention.v)
-            ]
-            outputs = [
-                torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=1.0)[
-                    0
-                ].transpose(0, 1)
-                for q, k, v, bias in zip(*parts, biases, strict=True)
-            ]
-            hidden = feed_forward(hidden + attention.o(torch.cat(outputs).flatten(1)))
+            projections = attention.q, attention.k, attention.v
+            mixed = attend(*(self._split(one(normed).contiguous()) for one in projections))
+            hidden = feed_forward(hidden + attention.o(mixed.flatten(1)))
         hidden = encoder.final_layer_norm(hidden)
         chains = [self._sources.chains[job.slot] for job in jobs]
         cells = Cells([cell for chain in chains for cell in chain.cells], self._device)
@@ -115,3 +117,34 @@ class T5Step:
 
     def _split(self, states: Tensor) -> Tensor:
         return states.view(-1, self._heads, self._dim)
+
+
+def _one_by_one(sizes: list[int], bias: Tensor) -> _Attend:
+    biases = [bias[..., :size, :size].contiguous() for size in sizes]
+
+    def attend(*parts: Tensor) -> Tensor:
+        pieces = (part.transpose(0, 1)[None].split(sizes, 2) for part in parts)
+        return torch.cat([_attention(*one)[0] for one in zip(*pieces, biases, strict=True)])
+
+    return attend
+
+
+def _together(sizes: list[int], bias: Tensor) -> _Attend:
+    """One kernel for all prompts, padded to the longest."""
+    lengths, places = torch.tensor(sizes)[:, None], torch.arange(max(sizes))
+    real = places < lengths
+    tokens = (lengths.cumsum(0) - lengths + places * real).to(bias.device)
+    kept = real.flatten().nonzero()[:, 0].to(bias.device)
+    bias = bias.contiguous().masked_fill(~real.to(bias.device)[:, None, None], -torch.inf)
+
+    def attend(*parts: Tensor) -> Tensor:
+        with ready_kernels():
+            output = _attention(*(part[tokens].transpose(1, 2) for part in parts), bias)
+        return output.flatten(0, 1)[kept]
+
+    return attend
+
+
+def _attention(*inputs: Tensor) -> Tensor:
+    """Queries, keys, values and bias, by head, to [prompts, tokens, heads, dim]."""
+    return torch.nn.functional.scaled_dot_product_attention(*inputs, scale=1.0).transpose(1, 2)
