@@ -121,9 +121,9 @@ def test_lm_eval_knows_the_model_by_name(exported):
         ("llama", "embeddings_bf16.bin", 0.99, "embeddings_bf16.bin is cut short"),
         ("llama", "tokenizer.mtok", None, "tokenizer.mtok is missing"),
         ("llama", "tokenizer.mtok", 0.001, "tokenizer.mtok is damaged"),
-        ("llama", "tokenizer.mtok", 0.5, "tokenizer.mtok"),
-        ("llama", "tokenizer.mtok", 0.9, "tokenizer.mtok"),
-        ("llama", "tokenizer.mtok", 0.97, "tokenizer.mtok"),
+        ("llama", "tokenizer.mtok", 0.5, "tokenizer.mtok is cut short"),
+        ("llama", "tokenizer.mtok", 0.9, "tokenizer.mtok is cut short"),
+        ("llama", "tokenizer.mtok", 0.97, "tokenizer.mtok is cut short"),
     ],
 )
 def test_a_missing_or_cut_file_is_named(copied, model, file, kept, words):

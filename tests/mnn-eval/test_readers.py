@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from edgewise_core.errors import ModelError
 from edgewise_mnn_eval.engine.tokenizer import read_header
-from edgewise_mnn_eval.files import config
+from edgewise_mnn_eval.files import config, mtok
 from edgewise_mnn_eval.files.embeddings import Embeddings
 from edgewise_mnn_eval.files.folder import ModelFolder
 from edgewise_mnn_eval.files.graph import weight_bytes
@@ -132,3 +133,11 @@ def test_a_damaged_embedding_layout(folder, changes):
         # An unknown layout only turns tree attention off.
         with contextlib.suppress(ValueError), np.errstate(all="ignore"):
             assert embeddings([0, 319]).shape == (2, width)
+
+
+def test_a_tokenizer_that_is_cut_before_its_last_added_token_is_known():
+    path = Path(__file__).with_name("fixtures") / "tiny-int4/tokenizer.mtok"
+    body = path.read_bytes().split(b"\n", 3)[3]
+    end = re.search(rb"<\|im_start\|>.{9}<\|im_end\|>", body[-200:], re.DOTALL).end() - 200
+    whole = [length for length in range(len(body) + 1) if not mtok.is_cut(body[:length])]
+    assert whole == list(range(len(body) + end, len(body) + 1))

@@ -8,17 +8,12 @@ import numpy as np
 from edgewise_core.errors import silent
 from edgewise_core.evaluation.adapter import EdgewiseLM
 from edgewise_core.workers.remote import RemoteModel
-from edgewise_mnn_eval import backend
 from edgewise_mnn_eval.backend import MnnBackend
 from edgewise_mnn_eval.files.graph import cache_values
 from lm_requests import ask
+from mnn_backends import Large
 
 TINY = Path(__file__).with_name("fixtures") / "tiny-int4"
-
-
-class Large(MnnBackend):
-    def _copy_bytes(self):
-        return backend.SMALL_COPY + 1
 
 
 def test_forks_that_read_embeddings_at_once_give_the_bits_of_one_worker():
@@ -34,8 +29,7 @@ def test_forks_that_read_embeddings_at_once_give_the_bits_of_one_worker():
     assert scores(3) == scores(1)
 
 
-def test_a_large_second_copy_waits_until_it_is_asked_for(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parent)
+def test_a_large_second_copy_waits_until_it_is_asked_for():
     remote = RemoteModel(Large(TINY), workers=2, threads=1, notify=silent)
     with contextlib.closing(remote):
         assert (remote.summary()["sharing"], remote.can_extend()) == ("rollback", True)

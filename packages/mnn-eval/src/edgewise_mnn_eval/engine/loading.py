@@ -13,7 +13,7 @@ from edgewise_core.workers.process import native_output
 from edgewise_mnn_eval.engine import overflow
 from edgewise_mnn_eval.engine.llm import MnnEngine
 from edgewise_mnn_eval.engine.shortcuts import allow_sharing
-from edgewise_mnn_eval.engine.tokenizer import MnnTokenizer, read_header
+from edgewise_mnn_eval.engine.tokenizer import MnnTokenizer, check_whole
 from edgewise_mnn_eval.files.config import mnn_can_read
 from edgewise_mnn_eval.files.embeddings import Embeddings, check_layout
 from edgewise_mnn_eval.files.folder import ModelFolder
@@ -30,7 +30,7 @@ def load(
     kind, where = folder.config.get("model_type", ""), folder.base / EXPORT_ARGS
     check_runnable(folder.export_args, kind, where, MNN.version(), platform.machine())
     adapter = _adapter_notice(folder)
-    read_header(folder)
+    check_whole(folder)
     check_layout(folder)
     device = folder.settings["backend_type"]
     if device != "cpu":

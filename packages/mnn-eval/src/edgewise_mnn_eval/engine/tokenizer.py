@@ -9,6 +9,7 @@ from typing import Any
 
 from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_mnn_eval.engine.chat import app_template
+from edgewise_mnn_eval.files import mtok
 from edgewise_mnn_eval.files.folder import ModelFolder
 
 TEXT_PREFIX = "plain_text_prefix"
@@ -30,6 +31,15 @@ def read_header(folder: ModelFolder) -> tuple[list[int], list[int], list[int]]:
     except (ValueError, IndexError):
         pass
     raise ModelError(f"{path} is damaged or not an MNN tokenizer. Copy or export it again.")
+
+
+def check_whole(folder: ModelFolder) -> None:
+    """Before MNN reads it."""
+    read_header(folder)
+    path = folder.file("tokenizer_file")
+    kind, *_, body = path.read_bytes().split(b"\n", 3)
+    if kind.split()[1:] == [b"4"] and mtok.is_cut(body):
+        raise ModelError(f"{path} is cut short. Copy or export it again.")
 
 
 class MnnTokenizer:
