@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from edgewise_core.engine import BATCH_BYTES, MOST_SLOTS
 from edgewise_core.errors import EdgewiseError
@@ -69,7 +69,7 @@ class Room:
     forks: bool
 
     @classmethod
-    def here(cls, forks: bool = sys.platform == "linux") -> Self:
+    def here(cls, forks: bool = sys.platform == "linux") -> "Room":
         """macOS has a fork too, but its system libraries do not survive one."""
         return cls(
             cores=machine.cores(),
