@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from edgewise_core.engine import BATCH_BYTES, MOST_SLOTS
 from edgewise_core.errors import EdgewiseError
@@ -69,7 +69,7 @@ class Room:
     forks: bool
 
     @classmethod
-    def here(cls, forks: bool = sys.platform == "linux") -> "Room":
+    def here(cls, forks: bool = sys.platform == "linux") -> Self:
         """macOS has a fork too, but its system libraries do not survive one."""
         return cls(
             cores=machine.cores(),
@@ -114,6 +114,11 @@ class Room:
             f"{cause}, and there are {in_words(self.total)} in all. {cure}. If that figure for the "
             "machine is wrong, set EDGEWISE_MEMORY_GB."
         )
+
+
+def board_room() -> Room:
+    """Called through ssh, where a reply is checked against the type that is named here."""
+    return Room.here(forks=False)
 
 
 def cache_values(config: Mapping[str, Any]) -> int:

@@ -12,7 +12,7 @@ from edgewise_core.backend import Backend
 from edgewise_core.errors import EdgewiseError, ModelError, Notify, UsageError
 from edgewise_core.scoring.plan import Ids
 from edgewise_core.system.files import joined_hash
-from edgewise_core.system.memory import SPARE, Crew, Footprint, Room, in_words
+from edgewise_core.system.memory import SPARE, Crew, Footprint, Room, board_room, in_words
 from edgewise_core.workers import host, loaded
 from edgewise_core.workers.forks import Forks
 from edgewise_core.workers.identity import ModelFiles, code_hash
@@ -100,7 +100,7 @@ class RemoteModel:
             if workers and threads:
                 self._crew = Crew(workers, threads)
             else:
-                self.room = self.once(Room.here, False)
+                self.room = self.once(board_room)
         elif ray is None:
             self.room = Room.here()
         else:
