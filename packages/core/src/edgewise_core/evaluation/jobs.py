@@ -20,7 +20,7 @@ from edgewise_core.errors import EdgewiseError, Notify
 from edgewise_core.evaluation.batches import plan_batches
 from edgewise_core.evaluation.journal import Journal
 from edgewise_core.evaluation.work import Outcome, Work
-from edgewise_core.scoring.plan import plan
+from edgewise_core.scoring.plan import Stem, plan
 from edgewise_core.workers import host
 from edgewise_core.workers.pool import JobError
 from edgewise_core.workers.remote import RemoteModel
@@ -40,6 +40,8 @@ class _Job:
     """Where its rows go among the task's, or which of the task's texts it makes."""
     tokens: int
     slots: int
+    follows: bool
+    """Whether it may reuse a prefix or a picture that its neighbour left in the worker."""
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -93,10 +95,11 @@ def _job(
     call: tuple[Callable[..., bytes], *tuple[Any, ...]],
     places: np.ndarray,
     tokens: int,
+    stem: Stem,
     slots: int = 1,
 ) -> _Job:
     shown = list(dict.fromkeys(one for owner in owners for one in work.shown[owner]))
-    return _Job(work, (shown, share, *call), owners, places, tokens, slots)
+    return _Job(work, (shown, share, *call), owners, places, tokens, slots, bool(stem or shown))
 
 
 def _scoring_jobs(
@@ -108,7 +111,7 @@ def _scoring_jobs(
         sketches = None if reference is None else reference.rows["sketch"][places]
         owners = [work.query_owners[index] for index in members]
         call = (host.score, unit, as_reference, sketches)
-        yield _job(work, owners, share, call, places, len(unit.tokens))
+        yield _job(work, owners, share, call, places, len(unit.tokens), unit.stem)
 
 
 def _writing_jobs(
@@ -129,7 +132,7 @@ def _writing_jobs(
         batch = Batch(asked, [sources[index] for index in members], slots, stem)
         owners = [work.completion_owners[index] for index in members]
         call = (host.complete, batch, as_reference)
-        yield _job(work, owners, share, call, np.array(members), tokens, slots)
+        yield _job(work, owners, share, call, np.array(members), tokens, stem, slots)
 
 
 def _complete(
@@ -158,13 +161,16 @@ def _complete(
     todo = [job for digest, job in distinct.items() if digest not in payloads]
     if not todo:
         return payloads
+    # The longest first, so that no worker is left with one while the others wait.
+    if apart := not any(job.follows for job in todo):
+        todo.sort(key=lambda job: -job.tokens)
     pool = model.start()
     pool.ready()
     started = time.perf_counter()
     total = sum(job.tokens for job in todo)
     try:
         with _progress(label, total, model.notify if progress else None) as advance:
-            for index, reply in pool.map(host.perform, [job.args for job in todo]):
+            for index, reply in pool.map(host.perform, [job.args for job in todo], apart):
                 model.files.check_not_overwritten()
                 job = todo[index]
                 payloads[job.digest] = reply.payload

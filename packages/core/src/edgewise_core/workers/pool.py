@@ -41,6 +41,7 @@ class _Job:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     replies: "queue.SimpleQueue[tuple[int, Any]]"
+    in_turn: bool
     deaths: int = 0
     event: int | None = None
 
@@ -79,13 +80,15 @@ class Pool(Generic[S]):
             return self.started[0]
 
     def map(
-        self, function: Callable[..., T], jobs: Sequence[tuple[Any, ...]]
+        self, function: Callable[..., T], jobs: Sequence[tuple[Any, ...]], in_turn: bool = False
     ) -> Iterator[tuple[int, T]]:
-        """Yield (index, result) as jobs finish. Neighbouring jobs mostly go to the same worker."""
+        """Yield (index, result) as jobs finish. Neighbouring jobs mostly go to the same worker;
+        or with `in_turn`, a free worker takes the first that is left."""
         replies: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         with self._changed:
             self.ready()
-            self._queues[0].extend(_Job(i, function, args, replies) for i, args in enumerate(jobs))
+            for index, args in enumerate(jobs):
+                self._queues[0].append(_Job(index, function, args, replies, in_turn))
             self._changed.notify_all()
         try:
             for _ in jobs:
@@ -183,7 +186,9 @@ class Pool(Generic[S]):
                 return None
             own = self._queues[slot]
             if not own:
-                # Take the far half of the longest queue: neighbours share cached prefixes.
                 longest = max(self._queues, key=len)
+                if longest[0].in_turn:
+                    return longest.popleft()
+                # Take the far half: neighbours share cached prefixes.
                 own.extendleft([longest.pop() for _ in range((len(longest) + 1) // 2)])
             return own.popleft()
