@@ -15,13 +15,13 @@ import filelock
 import safetensors.torch
 import torch
 import transformers
-from tqdm import tqdm
 
 from edgewise_core.check.samples import Sample
 from edgewise_core.engine import Facts, check_tokens
 from edgewise_core.errors import EdgewiseError, ModelError, Notify, QualityError, UsageError
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import cache_folder, content_hash, read_json_object, staged
+from edgewise_core.system.progress import progress
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_quant import calibration, gpu, gradients, saving
 from edgewise_quant.budget import Budget
@@ -126,15 +126,14 @@ class _Run:
             self._check_disk(work)
             self.job.notify(f"Calibrating on {tokens:,} tokens...")
         form = "{desc:14} {percentage:3.0f}% {bar} {remaining} left"
-        bar = tqdm(total=sum(costs.values()), bar_format=form, leave=False, disable=None)
+        total = costs["rounding"] if resumed else sum(costs.values())
+        with progress(total, self.job.notify, bar_format=form) as advance:
 
-        def step(name: str, parts: int) -> Callable[..., None]:
-            bar.set_description_str(name)
-            return lambda done=1: bar.update(min(costs[name] * done / parts, bar.total - bar.n))
+            def step(name: str, parts: int) -> Callable[..., None]:
+                advance(0, name.capitalize())
+                return lambda done=1: advance(costs[name] * done / parts)
 
-        with bar:
             if resumed:
-                bar.total = costs["rounding"]
                 self.network.release()
             else:
                 with staged(work / "plan.json") as path:

@@ -5,29 +5,26 @@ import dataclasses
 import hashlib
 import io
 import json
-import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from edgewise_core.engine import Facts
-from edgewise_core.errors import EdgewiseError, Notify
+from edgewise_core.errors import EdgewiseError
 from edgewise_core.evaluation.batches import plan_batches
 from edgewise_core.evaluation.journal import Journal
 from edgewise_core.evaluation.work import Outcome, Work
 from edgewise_core.scoring.plan import Stem, plan
+from edgewise_core.system import progress as meter
 from edgewise_core.workers import host
 from edgewise_core.workers.pool import JobError
 from edgewise_core.workers.remote import RemoteModel
 from edgewise_core.workers.rows import read_rows
 from edgewise_core.workers.writing import Batch, Written, read_written
-
-_LOG_SECONDS = 30
 
 
 @dataclass(slots=True)
@@ -168,8 +165,9 @@ def _complete(
     pool.ready()
     started = time.perf_counter()
     total = sum(job.tokens for job in todo)
+    style = {"desc": label, "unit": "tok", "unit_scale": True, "smoothing": 0.02}
     try:
-        with _progress(label, total, model.notify if progress else None) as advance:
+        with meter.progress(total, model.notify if progress else None, **style) as advance:
             for index, reply in pool.map(host.perform, [job.args for job in todo], apart):
                 model.files.check_not_overwritten()
                 job = todo[index]
@@ -186,28 +184,6 @@ def _complete(
         while pool.losses:
             model.notify(pool.losses.pop(0))
     return payloads
-
-
-@contextlib.contextmanager
-def _progress(label: str, total: int, notify: Notify | None) -> Iterator[Callable[[int], object]]:
-    """A bar on a terminal. A log gets a whole line now and then."""
-    if notify and sys.stderr.isatty():
-        with tqdm(
-            desc=label, total=total, unit="tok", unit_scale=True, smoothing=0.02, leave=False
-        ) as bar:
-            yield bar.update
-        return
-    done = 0
-    started = told = time.monotonic()
-
-    def advance(tokens: int) -> None:
-        nonlocal done, told
-        done += tokens
-        if notify and (now := time.monotonic()) > told + _LOG_SECONDS:
-            told = now
-            notify(tqdm.format_meter(done, total, now - started, 0, label, unit="tok"))
-
-    yield advance
 
 
 def _digest(value: Any) -> bytes:
