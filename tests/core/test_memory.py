@@ -3,8 +3,9 @@
 import pytest
 
 from edgewise_core.errors import EdgewiseError, UsageError
+from edgewise_core.source.cache_size import cache_values
 from edgewise_core.system import cgroups, machine
-from edgewise_core.system.memory import Crew, Footprint, Room, cache_values
+from edgewise_core.system.memory import Crew, Footprint, Room
 
 GB = 10**9
 SIZE = Footprint(shared=2 * GB, own=GB // 10, per_token=400_000, forks=True)

@@ -84,8 +84,8 @@ def test_a_file_that_keeps_state_at_its_end_is_not_cut():
 
 
 def test_the_cache_is_read_from_the_file(tmp_path):
+    from edgewise_core.source.cache_size import cache_values
     from edgewise_core.source.checkpoint import Checkpoint
-    from edgewise_core.system.memory import cache_values
 
     config, sizes = Checkpoint.find(PTE.parent).text_config, layout.sizes(PTE, None)
     assert (sizes.per_token, sizes.row) == (4 * cache_values(config), 4 * config["vocab_size"])

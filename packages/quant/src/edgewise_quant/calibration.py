@@ -12,6 +12,7 @@ from torch import Tensor
 
 from edgewise_core.check.samples import Sample, encode
 from edgewise_core.errors import ModelError
+from edgewise_core.source.cache_size import cache_values
 from edgewise_core.tokenizer import Tokenizer
 
 # A model wrote these. They start differently, since a model's largest activations are those of the
@@ -93,10 +94,7 @@ def continued(
 ) -> Tensor:
     """[rows, length] tokens: each start, and then what the model says at temperature 1."""
     tokens = torch.tensor([[*start, *[-1] * (length - len(start))] for start in starts])
-    config = model.config.get_text_config()
-    heads = config.num_attention_heads
-    kept = getattr(config, "num_key_value_heads", None) or heads
-    row_bytes = 8 * length * config.num_hidden_layers * config.hidden_size * kept // heads
+    row_bytes = 4 * length * cache_values(model.config.get_text_config().to_dict())
     (short,) = (tokens[:, -1] < 0).nonzero(as_tuple=True)
     tell((len(tokens) - len(short)) * length)
     draws = torch.rand(tokens.shape, generator=torch.Generator().manual_seed(0))

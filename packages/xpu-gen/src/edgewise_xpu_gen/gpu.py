@@ -12,10 +12,11 @@ from edgewise_core.cursor import Cursor
 from edgewise_core.engine import Logits
 from edgewise_core.errors import EdgewiseError, ModelError, Notify
 from edgewise_core.logits import check_row, kl_divergence
+from edgewise_core.source.cache_size import cache_values
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import cache_folder, staged
 from edgewise_core.system.machine import cores
-from edgewise_core.system.memory import cache_values, in_words
+from edgewise_core.system.memory import in_words
 from edgewise_core.workers.process import Process, WorkerDiedError
 from edgewise_xpu_gen.model.architectures import Inventory
 from edgewise_xpu_gen.weights.conversion import stamp

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from edgewise_core.backend import Model
 from edgewise_core.engine import LOGITS_BYTES, Engine
 from edgewise_core.errors import EdgewiseError
+from edgewise_core.source.cache_size import cache_values
 from edgewise_core.source.checkpoint import Checkpoint
-from edgewise_core.system.memory import Footprint, cache_values
+from edgewise_core.system.memory import Footprint
 from edgewise_core.tokenizer_files import (
     tokenizer_files,
 )

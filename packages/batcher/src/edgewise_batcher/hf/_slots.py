@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from edgewise_core.generation.sequence import Request
+from edgewise_core.source.cache_size import cache_values
 
 FEWEST = 64
 _MOST, _MOST_ON_CUDA = 256, 1024
@@ -22,16 +23,7 @@ def default_slots(model: Any, requests: Iterable[Request]) -> int:
         most, room = _MOST_ON_CUDA, (torch.cuda.mem_get_info(model.device)[0] + idle) // 4
     elif model.device.type != "cpu":
         return FEWEST
-    tokens = room // _token_bytes(model)
+    # Keys may be kept in float32.
+    tokens = room // (cache_values(model.config.to_dict()) // 2 * (4 + model.dtype.itemsize))
     sizes = sorted((len(r.prompt) + r.max_new_tokens for r in requests), reverse=True)
     return max(FEWEST, sum(total <= tokens for total in accumulate(sizes[:most])))
-
-
-def _token_bytes(model: Any) -> int:
-    config = model.config
-    heads = config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    layers = config.num_decoder_layers if config.is_encoder_decoder else config.num_hidden_layers
-    # Keys may be kept in float32.
-    width = (getattr(config, "num_key_value_heads", None) or heads) * dim
-    return int(layers * width * (4 + model.dtype.itemsize))

@@ -6,8 +6,9 @@ from pathlib import Path
 from edgewise_core.backend import Backend, Model
 from edgewise_core.engine import LOGITS_BYTES
 from edgewise_core.errors import UsageError, require
+from edgewise_core.source.cache_size import cache_values
 from edgewise_core.source.checkpoint import Checkpoint, narrow_type, stored_values
-from edgewise_core.system.memory import Footprint, cache_values
+from edgewise_core.system.memory import Footprint
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.vision.gallery import MODEL_TYPES, Gallery
 

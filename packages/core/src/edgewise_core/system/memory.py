@@ -1,9 +1,8 @@
 """What a model's workers will take, and how many of them this machine holds."""
 
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from edgewise_core.engine import BATCH_BYTES, MOST_SLOTS
 from edgewise_core.errors import EdgewiseError
@@ -119,21 +118,6 @@ class Room:
 def board_room() -> Room:
     """Called through ssh, where a reply is checked against the type that is named here."""
     return Room.here(forks=False)
-
-
-def cache_values(config: Mapping[str, Any]) -> int:
-    """How many keys and values a token leaves in all layers, by a Hugging Face text config."""
-
-    def first(*names: str) -> int:
-        return next((config[name] for name in names if type(config.get(name)) is int), 0)
-
-    heads = first("num_attention_heads", "n_head", "n_heads")
-    width = first("head_dim") or first("hidden_size", "n_embd", "d_model") // max(heads, 1)
-    kinds = config.get("layer_types")
-    layers = first("num_hidden_layers", "n_layer", "n_layers")
-    if isinstance(kinds, list):  # convolutions and linear attention keep a state of one size
-        layers = sum(kind in ("full_attention", "sliding_attention", "attention") for kind in kinds)
-    return 2 * layers * width * (first("num_key_value_heads") or heads) if heads else 0
 
 
 def in_words(size: float) -> str:
