@@ -96,8 +96,8 @@ class TableInside:
 
     def making(self, context):
         options = {bits: ["--bits", str(bits)] for bits in (4, 8, 16)}
-        effort = self.spec.get("effort", "none")
-        return Making(exporter="tabulate", options=options, bits=self.spec["bits"], effort=effort)
+        recipe = {key: self.spec[key] for key in ("bits", "effort", "max_mb") if key in self.spec}
+        return Making(exporter="tabulate", options=options, **recipe)
 
     def twin(self, question):
         raise UnreadableError("A table has no matrices.")

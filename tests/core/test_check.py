@@ -210,12 +210,17 @@ def test_float16s_headroom(check):
     assert check(bits=8, peak=70_000, code=3).grade == "broken"
 
 
+BUDGET = {"bits": 4, "max_mb": 1100.0}
+
+
 @pytest.mark.parametrize(
     ("spec", "options", "advice"),
     [
         ({"bits": 4}, [], "-o model0-quick --bits 4"),
         ({"bits": 4, "effort": "quick"}, [], "-o model0-full --bits 4 --effort full"),
         ({"bits": 4, "effort": "full"}, [], "-o model0-8bit --bits 8"),
+        (BUDGET | {"effort": "quick"}, [], "-o model0-full --bits 4 --max-mb 1100 --effort full"),
+        (BUDGET | {"effort": "full"}, [], "-o model0-8bit --bits 8"),
         ({"bits": 4}, ["--max-kl", "0.001"], "-o model0-8bit --bits 8"),
     ],
 )
@@ -223,6 +228,7 @@ def test_advice_climbs_from_the_cheapest_cure(check, spec, options, advice):
     result = check(*options, noise=1, code=3 * bool(options), **spec)
     assert kinds(result) == ["undecided"]  # a table has no weights to read
     assert result.next[0].command.endswith(advice)
+    assert ("more than 1100 MB" in result.next[0].text) == (spec == BUDGET | {"effort": "full"})
     assert result.next[1].command == " ".join(["edgewise check", advice.split()[1], *options])
 
 

@@ -54,6 +54,7 @@ def test_the_whole_command_beside_another_models_files(tmp_path):
     assert PteFile(backend.path).quantised
     assert b"embedding_byte" in backend.path.read_bytes()
     assert backend.path.stat().st_size <= 220_000
+    assert backend.inside().making(None).max_mb == 0.22
 
     fields = Record.read(backend.path).fields
     assert f"KL {fields['kl']:.3g}" in result.stderr

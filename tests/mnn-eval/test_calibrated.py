@@ -90,6 +90,7 @@ def test_the_smallest_size_that_is_named_can_be_met(name, export, tmp_path):
     folder = export(source, tmp_path / "mnn", effort="quick", max_mb=limit, notify=said.append)
     assert 0.75 * limit < size(folder) / 1e6 <= limit
     assert not any("done again" in line for line in said)
+    assert MnnBackend(folder).inside().making(None).max_mb == limit
 
 
 @pytest.mark.parametrize("effort", ["none", "quick"])

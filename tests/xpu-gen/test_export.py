@@ -70,6 +70,7 @@ def test_calibrated_codes_are_the_ones_that_run(name, tmp_path, monkeypatch):
     options = {"max_mb": most, "calibration": tmp_path / "text.txt", "threads": 1}
     out = convert(folder, tmp_path / "out", **options)
     manifest = json.loads((out / "xpu-gen.json").read_text())
+    assert open_model(out, device="cpu").inside().making(None).max_mb == most
     assert "quantisation" in Record.read(out).fields
     if name == "llama":
         assert "bridge.weight" in manifest["weights"] and size(out) <= most * 1e6

@@ -30,11 +30,13 @@ class PteInside:
                 counts[min(bits, UNROUNDED)] += rows * columns
         longer = ["--max-length", str(context)] if (context or 0) > _USUAL_CONTEXT else []
         options = {bits: ["--quantize", name, *longer] for bits, name in _QUANTIZE.items()}
+        recipe = fields.get("quantisation") or {}
         return Making(
             exporter="et-export",
             options=options | {4: longer},
             bits=recorded[0] if recorded else max(counts, key=counts.__getitem__, default=None),
-            effort=(fields.get("quantisation") or {}).get("effort", "none"),
+            effort=recipe.get("effort", "none"),
+            max_mb=recipe.get("max_mb"),
             file_name=self.path.name,
         )
 

@@ -67,6 +67,7 @@ class MnnInside:
             options={4: [], 8: ["--bits", "8"], UNROUNDED: ["--bits", "16"]},
             bits=self._bits,
             effort=recipe.get("effort", "none"),
+            max_mb=recipe.get("max_mb"),
             activations=_BY_BLOCK if by_row else None,
             cache=_WHOLE_CACHE if self.folder.settings["attention_mode"] % 8 else None,
         )

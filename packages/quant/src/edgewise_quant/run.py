@@ -144,6 +144,7 @@ class _Run:
         record = {
             "format": RECORD_FORMAT,
             "effort": self.job.level,
+            "max_mb": self.job.max_mb,
             "calibration": {
                 "tokens": tokens,
                 "hash": hashlib.sha256(json.dumps(plan["tokens"]).encode()).hexdigest()[:16],

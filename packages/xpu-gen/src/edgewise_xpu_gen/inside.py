@@ -43,6 +43,7 @@ class XpuInside:
             options={4: [], 8: ["--bits", "8"], UNROUNDED: ["--bits", "32"]},
             bits=backend.bits and min(backend.bits, UNROUNDED),
             effort=effort,
+            max_mb=(self._recipe or {}).get("max_mb"),
             activations=_BY_GROUP if (backend.activation_group or 0) > GROUP else None,
             cache=_WHOLE_CACHE if backend.cache_precision == "u8" else None,
         )

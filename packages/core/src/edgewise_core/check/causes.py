@@ -199,6 +199,8 @@ class Advisor:
                 Step(text=f"To come closer, {s.text[0].lower()}{s.text[1:]}", command=s.command)
                 for s in cure[:1]
             ]
+            if any("--calibration" in (step.command or "") for step in closer):
+                closer.append(Step(text="Those chats would flatter it, so check it on others."))
             return [ship, *closer]
         faulty = any(cause.kind in (*FAULTS, "unseen") for cause in causes)
         if self.evidence.making and not explained and not faulty:
@@ -257,7 +259,11 @@ class Advisor:
         stem = f"{model_name(Path(self.model).absolute()).removesuffix('.pte')}-{label}"
         names = (f"{stem}{number if number > 1 else ''}" for number in itertools.count(1))
         output = str(Path(next(n for n in names if not Path(n).exists()), making.file_name))
-        options = making.options[bits or making.bits or 4]
+        options = [*making.options[bits or making.bits or 4]]
+        if making.max_mb and bits:
+            text = f"{text.removesuffix(':')}, if it may take more than {making.max_mb:g} MB:"
+        elif making.max_mb:
+            options += ["--max-mb", f"{making.max_mb:g}"]
         command = shlex.join([making.exporter, self.source, "-o", output, *options, *more])
         then = "Then:"
         if "--calibration" in more:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from edgewise_core.check.samples import Encoded
-from edgewise_core.errors import EdgewiseError
+from edgewise_core.errors import EdgewiseError, ModelError
 from edgewise_core.source.checkpoint import Checkpoint
 
 ACTIVATIONS = "activations"
@@ -42,12 +42,22 @@ class Making:
     """Of most of its weights: a key of `options`, or None if the file does not say."""
     effort: str = "none"
     """The --effort that it is as good as."""
+    max_mb: float | None = None
+    """The budget that it was made for."""
     file_name: str = ""
     """For an exporter that writes a file, and not a folder."""
     activations: Change | None = None
     """If a setting would round the matrices' inputs more finely."""
     cache: Change | None = None
     """If a setting rounds the keys and values that attention keeps."""
+
+    def __post_init__(self) -> None:
+        known = self.effort in ("none", "quick", "full")
+        if not (known and isinstance(self.max_mb, int | float | None)):
+            raise ModelError(
+                f"The export's record gives the effort {self.effort!r} and the size "
+                f"{self.max_mb!r}, which {self.exporter} does not write. Export the model again."
+            )
 
 
 class Peak(NamedTuple):
