@@ -1,7 +1,11 @@
 """Many sequences in one call, against one at a time and against transformers."""
 
+import shutil
+
 import numpy as np
 import pytest
+import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +17,7 @@ from edgewise_core.generation.steps import complete_many
 from edgewise_core.probes import probe_tokens
 from edgewise_core.source.backend import SourceBackend
 from edgewise_core.source.engine import TransformersEngine
+from edgewise_core.source.widen import can_step
 from edgewise_core.testing import FakeEngine, check_engine
 from families import FAMILIES, WINDOW, save_family
 from tiny_models import reference_logits, tiny_model
@@ -78,11 +83,19 @@ def test_the_exact_engine_meets_the_contract():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("threads", [2, 1], ids=["torch", "numpy"])
-def test_the_source_writes_many_sequences_as_transformers_scores_them(tmp_path, family, threads):
-    engine = SourceBackend(str(save_family(tmp_path, family))).load(threads).engine
+@pytest.mark.parametrize(("threads", "dtype"), [(2, "float32"), (1, "bfloat16"), (2, "bfloat16")])
+def test_the_source_writes_many_sequences_as_transformers_scores_them(
+    tmp_path, family, threads, dtype
+):
+    folder = save_family(tmp_path / "wide", family)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    shutil.copytree(folder, tmp_path / "source")
+    load(folder, dtype=getattr(torch, dtype)).save_pretrained(tmp_path / "source")
+    engine = SourceBackend(str(tmp_path / "source")).load(threads).engine
+    assert can_step(engine._model) == (dtype == "bfloat16")
     assert engine.facts.batches == (family not in ("phi4-mini", "lfm2"))
-    want = reference_logits(engine._model)
+    plain = load(tmp_path / "source", dtype=torch.float32, attn_implementation="eager")
+    want = reference_logits(plain)
     check_engine(engine, want, atol=1e-3)
     prefix, rows = probe_tokens(engine.facts, WINDOW - 2, seed=0), [[] for _ in range(3)]
 
@@ -94,6 +107,7 @@ def test_the_source_writes_many_sequences_as_transformers_scores_them(tmp_path, 
     results = complete_many(Cursor(engine), requests)
     for prompt, kept, result in zip(prompts, rows, results, strict=True):
         np.testing.assert_allclose(kept, want(prompt + result.tokens[:-1])[-4:], atol=1e-3)
+    assert torch.get_num_threads() == threads
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
+from edgewise_core.source.few_rows import product
 from edgewise_core.source.model import SourceModel
-from edgewise_core.source.widen import stored_dtype, widen
+from edgewise_core.source.widen import set_threads, stepping, stored_dtype, widen
 from families import save_family
 
 
@@ -30,6 +33,22 @@ def test_blocks_of_a_wide_matrix_give_one_product():
     for shape in (1, 1), (2, 5), (1, 0):
         x = torch.randn(*shape, 2048)
         torch.testing.assert_close(linear(x), torch.nn.functional.linear(x, weight, bias))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.integers(1, 32), st.sampled_from([1, 2, 7, 600, 1001]), st.sampled_from([1, 13, 1030]))
+def test_few_rows_give_the_plain_product_on_any_number_of_threads(rows, outputs, width):
+    x, weight = torch.randn(rows, width), torch.randn(outputs, width).bfloat16()
+    one, *more = (product(x.numpy(), weight.view(torch.int16).numpy(), n) for n in (1, 2, 5))
+    assert one == pytest.approx((x.double() @ weight.double().T).numpy(), abs=2e-4)
+    assert all(one.tobytes() == other.tobytes() for other in more)
+
+
+def test_threads_that_are_given_in_a_step_hold_after_it(source):
+    with stepping():
+        set_threads(2)
+        assert torch.get_num_threads() == 1
+    assert torch.get_num_threads() == 2
 
 
 @pytest.fixture

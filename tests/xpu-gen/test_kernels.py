@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from edgewise_core.engine import Segment
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
+from edgewise_core.system.jit import is_cached
 from edgewise_core.testing import all_logits, check_engine
-from edgewise_quant.jit import is_cached
 from edgewise_xpu_gen import Options, choice, load
 from edgewise_xpu_gen.model.config import Mixture
 from edgewise_xpu_gen.model.operations import Attention, Experts, Weight

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgewise_core.system.files import content_hash
+from edgewise_core.system.jit import F, compiled
 from edgewise_quant.grid import Floats
-from edgewise_quant.jit import F, compiled
 
 _LANES = 64
 # Errors in large values count for more. A plain least-squares fit clips them, and makes a worse

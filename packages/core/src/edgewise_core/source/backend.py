@@ -22,7 +22,7 @@ class SourceBackend:
     that it has at other times."""
 
     def __init__(self, model: str | Checkpoint) -> None:
-        require("torch", "transformers", "tiktoken", package="core", extra="reference")
+        require("torch", "transformers", "tiktoken", "numba", package="core", extra="reference")
         self.checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.find(model)
         self.name = model.name if isinstance(model, Checkpoint) else model
         self.path, self.vocab_size = self.checkpoint.folder, self.checkpoint.vocab_size

@@ -1,5 +1,6 @@
 """A transformers model as an Engine."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from edgewise_core.engine import Facts, Logits, Segment, tree_layout
 from edgewise_core.probes import probe_tokens
 from edgewise_core.source.batch import packed, slot_cache
 from edgewise_core.source.model import LEGACY
+from edgewise_core.source.widen import FEW_ROWS, can_step, stepping
 from edgewise_core.vision.gallery import Gallery
 
 _ATTENTION_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
@@ -34,7 +36,7 @@ class TransformersEngine:
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in self._parameters else "past_key_values"
         self._cache = DynamicCache()
-        self._slots = slot_cache(model)
+        self._slots, self._narrow = slot_cache(model), can_step(model)
         config = model.config.get_text_config()
         self.facts = Facts(
             vocab_size=config.vocab_size,
@@ -102,7 +104,8 @@ class TransformersEngine:
 
     def forward_many(self, segments: Sequence[Segment]) -> Logits:
         run = self._slots.begin(segments)
-        with packed(self._model, run) as inputs:
+        step = self._narrow and len(run.tokens) <= FEW_ROWS and any(one.start for one in segments)
+        with stepping() if step else contextlib.nullcontext(), packed(self._model, run) as inputs:
             return self._run(run.tokens, run.rows, inputs)
 
     def share_prefix(self, slot: int, source: int, length: int) -> None:

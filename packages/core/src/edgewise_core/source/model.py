@@ -12,7 +12,7 @@ import transformers
 
 from edgewise_core.errors import ModelError, reason
 from edgewise_core.source.checkpoint import Checkpoint, stored_values
-from edgewise_core.source.widen import stays_wide, stored_dtype, widen
+from edgewise_core.source.widen import set_threads, stays_wide, stored_dtype, widen
 from edgewise_core.vision.gallery import MODEL_TYPES, Embeddings
 
 if TYPE_CHECKING:
@@ -78,8 +78,7 @@ class SourceModel:
         """Run on `all_` threads while the file `idle` exists, and otherwise on `own`."""
 
         def look(*_: object) -> None:
-            if (wanted := all_ if idle.exists() else own) != torch.get_num_threads():
-                torch.set_num_threads(wanted)
+            set_threads(all_ if idle.exists() else own)
 
         for layers in self.model.modules():
             for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():

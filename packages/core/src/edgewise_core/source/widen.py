@@ -1,6 +1,7 @@
 """Float32 arithmetic on 16-bit weights that stay in their file, where they cost no memory."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from edgewise_core.source.checkpoint import narrow_type, stored_values
 _NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 # Widened at a time: few enough to stay in the processor's cache until they are used.
 _VALUES = 2**19
+FEW_ROWS = 32
+"""With more, `stepping` gains nothing."""
+_step_threads = 0
+"""Those of `few_rows`, inside `stepping`."""
 
 
 def stored_dtype(shards: Sequence[Path]) -> Any:
@@ -43,6 +48,33 @@ def widen(model: Any) -> None:
                 setattr(module, name, buffer.float())
         if hasattr(module, "scalar_embed_scale"):  # Gemma rounded it to the type of the weights
             module.embed_scale.fill_(module.scalar_embed_scale)
+
+
+def can_step(model: Any) -> bool:
+    return any(type(m) is _Linear and m.weight.dtype == torch.bfloat16 for m in model.modules())
+
+
+@contextlib.contextmanager
+def stepping() -> Iterator[None]:
+    """For a step of generation. Its sums may be in another order than a plain pass's."""
+    global _step_threads
+    # torch's threads would spin on the cores that the kernel's need.
+    _step_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(_step_threads)
+        _step_threads = 0
+
+
+def set_threads(count: int) -> None:
+    """It may be called in the middle of a pass."""
+    global _step_threads
+    if _step_threads:
+        _step_threads = count
+    elif count != torch.get_num_threads():
+        torch.set_num_threads(count)
 
 
 def stays_wide(model: Any) -> bool:
@@ -78,6 +110,8 @@ class _Linear(torch.nn.Linear):  # type: ignore[misc]
     def forward(self, x: Any) -> Any:
         if self.weight.dtype == x.dtype:
             return super().forward(x)
+        if _step_threads and self.weight.dtype == torch.bfloat16 and self.weight.is_contiguous():
+            return self._step(x)
         # Whole blocks of rows, with the bias inside the product, keep the bits of one product.
         rows = max(256, _VALUES // self.in_features // 64 * 64)
         inputs = x.reshape(-1, self.in_features)
@@ -92,6 +126,16 @@ class _Linear(torch.nn.Linear):  # type: ignore[misc]
                     torch.mm(inputs, wide, out=outputs[:, own])
                 else:
                     torch.addmm(self.bias[own], inputs, wide, out=outputs[:, own])
+        return outputs.view(*x.shape[:-1], self.out_features)
+
+    def _step(self, x: Any) -> Any:
+        from edgewise_core.source.few_rows import product  # Numba is slow to import
+
+        inputs = x.reshape(-1, self.in_features).contiguous().numpy()
+        weights = self.weight.detach().view(torch.int16).numpy()
+        outputs = torch.from_numpy(product(inputs, weights, _step_threads)).contiguous()
+        if self.bias is not None:
+            outputs += self.bias
         return outputs.view(*x.shape[:-1], self.out_features)
 
 

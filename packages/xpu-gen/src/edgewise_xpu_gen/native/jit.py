@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import numba
 
 from edgewise_core.system.files import content_hash
-from edgewise_quant.jit import compiled
+from edgewise_core.system.jit import compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 

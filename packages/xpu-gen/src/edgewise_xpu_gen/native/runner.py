@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from edgewise_core.engine import Logits, Segment
 from edgewise_core.errors import Notify, UsageError
-from edgewise_quant.jit import is_cached
+from edgewise_core.system.jit import is_cached
 from edgewise_xpu_gen.native.instructions import INSTRUCTION, PAGE, PASS, QUERY_BLOCK, STAGE
 from edgewise_xpu_gen.native.machine import execute
 from edgewise_xpu_gen.native.program import Program, Rows, Weights, aligned
