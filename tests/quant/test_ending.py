@@ -1,6 +1,7 @@
 """What is published, and when a stronger method is tried. The files here are stand-ins."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from edgewise_core.errors import ModelError, QualityError, UsageError
+from edgewise_core.system.files import staged
 from edgewise_quant import Effort, publish
 from edgewise_quant.options import export_options
 from noisy_backend import NoisyBackend
@@ -144,3 +146,21 @@ def test_the_options_are_light_and_the_search_needs_no_torch():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_export_clears_away_a_killed_one_and_spares_a_running_one(exporter, tmp_path):
+    code = (
+        "import os, pathlib, sys\n"
+        "from edgewise_core.system.files import staged\n"
+        "with staged(pathlib.Path(sys.argv[1]), large=True) as path:\n"
+        "    path.touch()\n"
+        "    os._exit(0)"
+    )
+    with staged(tmp_path / "running", large=True) as running:
+        running.touch()
+        subprocess.run([sys.executable, "-c", code, tmp_path / "killed"], check=True)
+        for lock in tmp_path.glob("*/.edgewise-lock"):
+            os.utime(lock, (0, 0))
+        assert "killed" in exporter.left()
+        exporter.run(GOOD, level="none")
+    assert exporter.left() == ["attempt-1", "out", "running"]

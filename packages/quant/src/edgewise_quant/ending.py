@@ -26,7 +26,7 @@ from edgewise_core.errors import (
 from edgewise_core.source.backend import SourceBackend
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import staged
-from edgewise_core.system.machine import cores
+from edgewise_core.system.machine import cores, give_back_memory
 from edgewise_core.workers.process import native_output
 from edgewise_quant.budget import MB, size_in_words
 from edgewise_quant.options import Effort
@@ -94,7 +94,7 @@ def publish(
         return measured
 
     level = effort.level
-    with staged(output) as path:
+    with staged(output, large=True) as path:
         while True:
             with contextlib.ExitStack() as work:
                 quantised = None
@@ -108,7 +108,9 @@ def publish(
 
                     job = Job(checkpoint, target, level, effort.max_mb, samples, threads, notify)
                     quantised = work.enter_context(quantising(job, path.parent))
+                    give_back_memory()
                 backend = write(path, quantised)
+                give_back_memory()  # the file is about to be loaded beside this process
                 size = sum(f.stat().st_size for f in [path, *path.rglob("*")] if f.is_file())
                 words = f"{size_in_words(size)} MB"
                 if target and quantised and limit and size > limit:

@@ -5,13 +5,17 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from edgewise_core.errors import EdgewiseError, ModelError, UsageError
 from edgewise_core.system.text import check_nesting, read_bytes
+
+_PARTIAL, _LOCK = ".edgewise-partial-", ".edgewise-lock"
 
 
 def cache_folder(name: str) -> Path:
@@ -30,17 +34,47 @@ def new_folder(output: str | os.PathLike[str]) -> Path:
 
 
 @contextlib.contextmanager
-def staged(target: Path) -> Iterator[Path]:
+def staged(target: Path, *, large: bool = False) -> Iterator[Path]:
     """Give a path to write a file or folder at, which becomes `target` if the block succeeds."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".edgewise-partial-", dir=target.parent))
-    try:
+    with (large_scratch if large else _scratch)(target.parent) as scratch:
         yield scratch / target.name
         if target.is_dir() and (scratch / target.name).is_dir():
             target.rmdir()  # Windows will not rename onto a folder, even an empty one
         (scratch / target.name).replace(target)
+
+
+@contextlib.contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
+    try:
+        yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def large_scratch(parent: Path) -> Iterator[Path]:
+    """A hidden folder for the block. Those that killed runs have left there are deleted first."""
+    for lock in parent.glob(f"{_PARTIAL}*/{_LOCK}"):
+        with contextlib.suppress(OSError), lock.open("r+") as file:
+            # A new one may not be locked yet.
+            if _lock(file, wait=False) and time.time() - lock.stat().st_mtime > 60:
+                shutil.rmtree(lock.parent)
+    with _scratch(parent) as scratch, (scratch / _LOCK).open("w") as file:
+        _lock(file, wait=True)
+        yield scratch
+
+
+def _lock(file: IO[str], *, wait: bool) -> bool:
+    """False if another process holds it, or if that cannot be known."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+    return False
 
 
 def check_length(path: Path, needed: int) -> None:

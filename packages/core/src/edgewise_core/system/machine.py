@@ -1,6 +1,8 @@
 """What this machine has."""
 
 import contextlib
+import ctypes
+import gc
 import os
 import platform
 import sys
@@ -85,6 +87,13 @@ def processor() -> str:
         names = [value for key, value in fields if key == "model name"]
     name = " + ".join(dict.fromkeys(names)) or platform.machine()
     return "".join([name, *(f" ({value})" for key, value in fields if key == "Model")])
+
+
+def give_back_memory() -> None:
+    """Return what this process has freed. glibc keeps gigabytes of it, out of others' reach."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def peak_memory() -> int:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import gc
 import importlib
 import importlib.util
 import io
@@ -25,6 +24,7 @@ from edgewise_core.errors import EdgewiseError, ModelError, reason
 from edgewise_core.source import proof
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.system.files import content_hash, read_json_object
+from edgewise_core.system.machine import give_back_memory
 from edgewise_core.system.patching import patched
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_mnn_eval.engine.chat import CHATS
@@ -57,7 +57,7 @@ def prove(config: Mapping[str, Any]) -> None:
 def write(source: Checkpoint, output: Path, bits: int, quantised: Quantised | None) -> list[str]:
     """Write the new folder `output`, and return what the user should be told of it."""
     _convert(Checkpoint.find(quantised.folder) if quantised else source, output, bits, quantised)
-    gc.collect()  # or the model would hold its memory and its files while the export is checked
+    give_back_memory()  # MNN is about to load the export
     return _fit_prompt(source, output)
 
 

@@ -39,17 +39,21 @@ def export(
     _check_kind(source, notify)
     if not source.revision:
         source.files()  # a folder without weights is refused at once
-    with contextlib.closing(Process(threads)) as worker:
+    with contextlib.ExitStack() as stack:
+        worker = functools.cache(lambda: stack.enter_context(contextlib.closing(Process(threads))))
 
         def call(function: str, *args: Any) -> Any:
             try:
-                return worker.call(by_name, "edgewise_mnn_eval.export.worker", function, *args)
+                return worker().call(by_name, "edgewise_mnn_eval.export.worker", function, *args)
             except WorkerDiedError as death:
                 raise EdgewiseError(f"The exporter {death}. Nothing was written.") from None
 
         def write(folder: Path, quantised: Quantised | None) -> MnnBackend:
             for message in call("write", source, folder, bits, quantised):
                 once(message)
+            # It has loaded the model, and keeps that memory, which the check now needs.
+            worker().close()
+            worker.cache_clear()
             fields: dict[str, Any] = {
                 "context_length": _context(source, folder, once),
                 "bits": bits,

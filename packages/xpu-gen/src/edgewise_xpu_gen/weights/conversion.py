@@ -45,7 +45,7 @@ def cached(source: Checkpoint, bits: int, threads: int, notify: Notify) -> Path:
     if not target.exists():
         notify(f"Converting to {bits} bits, once, into {target}")
         try:
-            with staged(target) as folder:
+            with staged(target, large=True) as folder:
                 write_folder(source, folder, bits, threads, notify)
         except OSError as error:
             if not target.exists():  # else another process finished first

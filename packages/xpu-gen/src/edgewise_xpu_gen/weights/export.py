@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import tempfile
 from importlib import metadata
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from edgewise_core.errors import EdgewiseError, Notify, UsageError, silent
 from edgewise_core.source.backend import SourceBackend
 from edgewise_core.source.checkpoint import Checkpoint
 from edgewise_core.source.record import Record
-from edgewise_core.system.files import new_folder, staged
+from edgewise_core.system.files import large_scratch, new_folder, staged
 from edgewise_core.system.machine import cores, free_memory
 from edgewise_quant import BRIDGE, HEAD, TABLE, Effort, Grid, Matrix, Quantised, Target, publish
 from edgewise_xpu_gen import resources
@@ -55,18 +54,17 @@ def convert(
         return open_model(path, device="cpu", notify=notify)
 
     if bits == 32 and effort != "full" and not wanted.option and not _has_transformers():
-        with staged(folder) as path:
+        with staged(folder, large=True) as path:
             write(path, None)  # it would be its own source
         return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".edgewise-partial-", dir=folder.parent) as scratch:
+    with large_scratch(folder.parent) as scratch:
         publish(
             source,
             folder,
             write,
             None if bits == 32 else _target(source, tensors, bits),
             wanted,
-            reference=lambda: _reference(source, Path(scratch, "source"), threads),
+            reference=lambda: _reference(source, scratch / "source", threads),
             threads=threads,
             notify=notify,
         )
