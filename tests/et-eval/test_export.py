@@ -42,7 +42,7 @@ def test_float32_matches_transformers(models):
 def test_the_whole_command_beside_another_models_files(tmp_path):
     source = save_tiny_model(tmp_path / "source", "qwen2", num_hidden_layers=3)
     (tmp_path / "config.json").write_text("{}")
-    options = ["--max-length", CONTEXT, "--logits", "LAST", "--max-mb", 0.22]
+    options = ["--max-length", CONTEXT, "--logits", "LAST", "--max-mb", 0.24]
     result = run(source, "-o", tmp_path / "m.pte", *options)
     assert (result.exit_code, result.stdout) == (0, ""), result.stderr
     assert "groups of 32" in result.stderr
@@ -53,8 +53,8 @@ def test_the_whole_command_beside_another_models_files(tmp_path):
     assert backend.source.hash
     assert PteFile(backend.path).quantised
     assert b"embedding_byte" in backend.path.read_bytes()
-    assert backend.path.stat().st_size <= 220_000
-    assert backend.inside().making(None).max_mb == 0.22
+    assert sum(file.stat().st_size for file in backend.files()) <= 240_000
+    assert backend.inside().making(None).max_mb == 0.24
 
     fields = Record.read(backend.path).fields
     assert f"KL {fields['kl']:.3g}" in result.stderr

@@ -55,6 +55,7 @@ def publish(
     effort: Effort,
     *,
     reference: Callable[[], Backend | None] | None = None,
+    beside: int = 0,
     threads: int | None = None,
     notify: Notify = silent,
 ) -> Outcome:
@@ -64,12 +65,14 @@ def publish(
     None, it rounds the source by itself. It is called again if a stronger method is needed.
     `target` is None for an export that is not quantised. `reference` gives the model to measure
     against, by default the source in transformers; or None, if that would not fit in memory.
+    `beside` is the bytes of what must be shipped with `output`, which count in its size.
     """
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.find(source)
     if target is None and (option := effort.option or "--effort full" * (effort.level == "full")):
         raise UsageError(f"{option} has no meaning for weights that are not quantised.")
     samples = read_samples(Path(effort.calibration)) if effort.calibration else []
     threads = threads or cores()
+    target = target and dataclasses.replace(target, other_bytes=target.other_bytes + beside)
     limit = round(effort.max_mb * MB) if effort.max_mb else None
 
     @functools.cache
@@ -111,7 +114,8 @@ def publish(
                     give_back_memory()
                 backend = write(path, quantised)
                 give_back_memory()  # the file is about to be loaded beside this process
-                size = sum(f.stat().st_size for f in [path, *path.rglob("*")] if f.is_file())
+                files = [file for file in [path, *path.rglob("*")] if file.is_file()]
+                size = beside + sum(file.stat().st_size for file in files)
                 words = f"{size_in_words(size)} MB"
                 if target and quantised and limit and size > limit:
                     notify(f"It came to {words}, so it is done again with less to spend.")

@@ -58,8 +58,10 @@ def export(
         write_file(source, recipe, quantised, path)
         return open_file(path, tokenizer=folder)
 
-    outcome = publish(checkpoint, output, write, target, effort or Effort(), notify=notify)
-    beside = copy_tokenizer(tokenizer_files(folder), output)
+    files, effort = tokenizer_files(folder), effort or Effort()
+    size = sum(file.stat().st_size for file in files)
+    outcome = publish(checkpoint, output, write, target, effort, beside=size, notify=notify)
+    beside = copy_tokenizer(files, output)
     fields = {
         "quantize": f"8da{recipe.linear.bits}w" if recipe.linear else "none",
         "group_size": (recipe.linear and recipe.linear.group) or None,
