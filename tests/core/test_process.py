@@ -51,3 +51,9 @@ def test_a_worker_that_spins_is_given_up():
     spin = "from edgewise_core.workers.process import allow_cpu\nallow_cpu(0.1)\nwhile True: pass"
     with contextlib.closing(Process()) as worker, pytest.raises(WorkerDiedError, match="stuck"):
         worker.call(exec, spin)
+
+
+def test_numpy_leaves_a_workers_threads_to_the_runtime():
+    with contextlib.closing(Process(3)) as worker:
+        counts = [worker.call(os.getenv, f"{name}_NUM_THREADS") for name in ("OMP", "OPENBLAS")]
+    assert counts == ["3", "1"]

@@ -52,9 +52,12 @@ class Worker(Protocol):
 
 
 def thread_limits(threads: int) -> dict[str, str]:
-    """The environment that holds numerical libraries to this many threads."""
-    names = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"]
-    return dict.fromkeys(names, str(threads))
+    """The environment that holds numerical libraries to this many threads.
+
+    NumPy's BLAS gets one: between its calls, more would spin on the cores that the runtime needs.
+    """
+    names = ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS"]
+    return dict.fromkeys(names, str(threads)) | {"OPENBLAS_NUM_THREADS": "1"}
 
 
 @contextlib.contextmanager
