@@ -113,7 +113,10 @@ def make(folder, layers):
 
 
 def limited(command, limit):
-    """What became of it, its seconds, and the peak of its private bytes."""
+    """What became of it, its seconds, and the peak of its private bytes.
+
+    `measure.held_mb` walks the page tables, which at this size is too slow to catch a brief peak.
+    """
     started, peak = time.perf_counter(), 0
     told = os.environ | {"EDGEWISE_MEMORY_GB": str(limit / GB)}
     process = subprocess.Popen([BIN / command[0], *command[1:]], env=told)

@@ -161,7 +161,7 @@ def test_distances_are_pooled_over_tokens_and_not_over_tasks():
 
 def test_what_sets_runs_apart_is_shown(tmp_path):
     other = json.loads(INT4.read_text())
-    other["edgewise"]["model"]["settings"]["memory"] = "normal"
+    other["edgewise"]["model"]["settings"] |= {"memory": "normal", "bits": None}
     other["edgewise"]["model"]["threads"] = 4
     other["edgewise"]["checks"] = ["BOS differs."]
     other["edgewise"]["reference_model"]["hash"] = "another"
@@ -171,6 +171,7 @@ def test_what_sets_runs_apart_is_shown(tmp_path):
         assert words in output
     assert "different reference models" in output
     assert "(source)" not in output
+    assert "None" not in output
 
 
 def test_compare_imports_nothing_heavy():

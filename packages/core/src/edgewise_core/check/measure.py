@@ -27,8 +27,7 @@ from edgewise_core.results.grades import grade_of
 from edgewise_core.results.statistics import collapsed, mean_interval
 from edgewise_core.scoring.plan import Query
 from edgewise_core.source.backend import SourceBackend
-from edgewise_core.system import machine
-from edgewise_core.system.memory import SPARE
+from edgewise_core.system.memory import Room
 from edgewise_core.tokenizer import Tokenizer
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.workers.host import Description
@@ -121,7 +120,7 @@ def in_worker(
 
 
 def fit_together(source: Backend, model: Backend) -> bool:
-    return source.memory() + model.memory() < SPARE * machine.free_memory()
+    return Room.here().holds(source.memory(), model.memory())
 
 
 def take_turns(source: RemoteModel, model: RemoteModel) -> None:

@@ -15,7 +15,7 @@ from edgewise_core.evaluation.room import longest_request
 from edgewise_core.evaluation.source_pass import open_source, recall_source, run_source
 from edgewise_core.evaluation.work import Instance, Outcome, Work
 from edgewise_core.source.backend import source_of
-from edgewise_core.system.memory import SPARE, Room
+from edgewise_core.system.memory import Room
 from edgewise_core.tokenizer import Tokenizer
 from edgewise_core.tokenizer_files import load_tokenizer
 from edgewise_core.workers.remote import RemoteModel
@@ -53,7 +53,7 @@ class Reference:
         # The model's room was measured before either was loaded.
         if not model.local or model.room is None:
             return True
-        return model.need(idle=True) + self.model.need() <= SPARE * model.room.free
+        return model.room.holds(model.need(idle=True), self.model.need())
 
     def run(
         self,

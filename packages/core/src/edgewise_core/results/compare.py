@@ -202,7 +202,7 @@ def _costs(runs: Runs) -> Table:
         own = [
             f"{key}={value}"
             for key, value in model.settings.items()
-            if any(peer.get(key) != value for peer in peers)
+            if value is not None and any(peer.get(key) != value for peer in peers)
         ]
         cells = [""] * 3
         if speed := run.edgewise.speed:

@@ -43,7 +43,8 @@ def score_table(results: Results) -> Table:
 
 def describe_run(results: Results) -> list[str]:
     ours, model = results.edgewise, results.edgewise.model
-    settings = ", ".join(f"{key}={value}" for key, value in model.settings.items())
+    known = (f"{key}={value}" for key, value in model.settings.items() if value is not None)
+    settings = ", ".join(known)
     lines = [f"{model.runtime} {model.version} on {model.device}: {settings}"]
     if model.processor:
         lines.append(f"Processor: {model.processor}.")

@@ -77,6 +77,10 @@ class Room:
             forks=forks,
         )
 
+    def holds(self, *needs: int) -> bool:
+        """Whether so many bytes can be taken together, and leave some for other programs."""
+        return sum(needs) <= SPARE * self.free
+
     def crew(self, size: Footprint, tokens: int, workers: int | None, threads: int | None) -> Crew:
         """Fill in what is not given. Single-thread workers are fastest, while memory lasts."""
         most = max(1, self.cores // (threads or 1))
@@ -84,7 +88,7 @@ class Room:
             each = threads or max(1, self.cores // count)
             # A fork has none of its parent's other threads.
             crew = Crew(count, each, self.forks and size.forks and count > 1 and each == 1)
-            if crew.private(size, tokens) + size.mapped <= SPARE * self.free:
+            if self.holds(crew.private(size, tokens), size.mapped):
                 break
         return crew
 
