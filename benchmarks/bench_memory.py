@@ -1,6 +1,7 @@
 """Time and memory at real sizes: whole commands in turn, against a release or eval_llama.
 
 reference  mnn-eval on edgewise_quick with --reference, against the release
+choices    mnn-eval on arc_challenge, against the release
 gsm8k      et-eval on gsm8k, 5-shot, against the release
 arc        et-eval on arc_challenge, against eval_llama
 wide       a random model of two layers and 152,000 tokens, against the release
@@ -151,7 +152,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    rows = ["reference", "gsm8k", "arc", "wide", "workers"]
+    rows = ["reference", "choices", "gsm8k", "arc", "wide", "workers"]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
     parser.add_argument("--release", type=Path, help="the folder of its commands")
     parser.add_argument("--mnn", type=Path, help="a folder from the release's mnn-export")
@@ -163,6 +164,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     needs = {"reference": "release mnn", "gsm8k": "release pte", "arc": "pte", "wide": "release"}
+    needs["choices"] = needs["reference"]
     for name in args.rows:
         for option in needs.get(name, "").split():
             if getattr(args, option) is None:
@@ -176,6 +178,9 @@ def main():
     if "reference" in args.rows:
         limit = f" --limit {args.limit}" if args.limit else ""
         against_release(args.mnn, f"-d edgewise_quick --reference{limit}", same_comparison)
+    choices = f"-d arc_challenge --limit {args.limit or 200}"
+    if "choices" in args.rows:
+        against_release(args.mnn, choices, same_scores)
     if "gsm8k" in args.rows:
         words = f"-d gsm8k --num-fewshot 5 --limit {args.limit or 8}"
         against_release(args.pte, words, same_texts)
@@ -185,7 +190,7 @@ def main():
         compare(f"{args.pte}: {words}", *sides, bench_et_eval.agree, args.repeats)
     if "wide" in args.rows:
         for model in wide_models(args.wide.absolute()):
-            against_release(model, f"-d arc_challenge --limit {args.limit or 200}", same_scores)
+            against_release(model, choices, same_scores)
     if "workers" in args.rows:
         for model in args.models or filter(None, (args.mnn, args.pte)):
             for tokens in args.tokens:
