@@ -201,8 +201,8 @@ def _costs(runs: Runs) -> Table:
         peers = [one.settings for one in models if one.runtime == model.runtime]
         own = [
             f"{key}={value}"
-            for key, value in model.settings.items()
-            if value is not None and any(peer.get(key) != value for peer in peers)
+            for key, value in model.known_settings.items()
+            if any(peer.get(key) != value for peer in peers)
         ]
         cells = [""] * 3
         if speed := run.edgewise.speed:

@@ -112,6 +112,11 @@ class Ran(Struct, kw_only=True, omit_defaults=True):
         """In millions of bytes, as the exporters and --max-mb count. `size_mb` is in 2**20."""
         return self.size_mb * 2**20 / 1e6
 
+    @property
+    def known_settings(self) -> dict[str, Any]:
+        """Those to show. A runtime gives null for one that it cannot tell."""
+        return {key: value for key, value in self.settings.items() if value is not None}
+
 
 class Asked(Struct, kw_only=True):
     limit: Any = None

@@ -43,8 +43,7 @@ def score_table(results: Results) -> Table:
 
 def describe_run(results: Results) -> list[str]:
     ours, model = results.edgewise, results.edgewise.model
-    known = (f"{key}={value}" for key, value in model.settings.items() if value is not None)
-    settings = ", ".join(known)
+    settings = ", ".join(f"{key}={value}" for key, value in model.known_settings.items())
     lines = [f"{model.runtime} {model.version} on {model.device}: {settings}"]
     if model.processor:
         lines.append(f"Processor: {model.processor}.")
