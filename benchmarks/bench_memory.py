@@ -152,8 +152,15 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    rows = ["reference", "choices", "gsm8k", "arc", "wide", "workers"]
-    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    needs = {
+        "reference": "release mnn",
+        "choices": "release mnn",
+        "gsm8k": "release pte",
+        "arc": "pte",
+        "wide": "release",
+        "workers": "",
+    }
+    parser.add_argument("--rows", nargs="+", choices=needs, default=list(needs))
     parser.add_argument("--release", type=Path, help="the folder of its commands")
     parser.add_argument("--mnn", type=Path, help="a folder from the release's mnn-export")
     parser.add_argument("--pte", type=Path, help="a file from the release's et-export")
@@ -163,10 +170,8 @@ def main():
     parser.add_argument("--limit", type=int, help="default: all, 8 of gsm8k, 200 of arc")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    needs = {"reference": "release mnn", "gsm8k": "release pte", "arc": "pte", "wide": "release"}
-    needs["choices"] = needs["reference"]
     for name in args.rows:
-        for option in needs.get(name, "").split():
+        for option in needs[name].split():
             if getattr(args, option) is None:
                 parser.error(f"the row {name} needs --{option}")
 
